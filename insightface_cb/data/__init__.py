@@ -1,0 +1,1 @@
+"""Data sets: reading, sampling, aligning and packing them."""

@@ -1,0 +1,54 @@
+"""Write a source's aligned crops as files, under the same relative paths."""
+
+import os
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+
+from insightface_cb.console import Progress
+from insightface_cb.data import images
+from insightface_cb.data.crops import NO_FACE, Cropper, Detector
+from insightface_cb.data.manifest import Manifest
+from insightface_cb.data.text import is_image, write_csv
+from insightface_cb.errors import UserError
+from insightface_cb.files import output_folder
+
+
+def _targets(manifest: Manifest) -> list[str]:
+    """Where each crop goes. Absolute paths lose the folders above their identity's."""
+    paths = list(manifest.iter_paths())
+    parents = [os.path.dirname(os.path.dirname(os.path.normpath(path))) for path in paths if os.path.isabs(path)]
+    shared = os.path.commonpath(parents) if len(parents) == len(paths) else None
+    targets: dict[str, str] = {}
+    for path in paths:
+        target = os.path.relpath(path, shared) if shared else os.path.normpath(path)
+        if os.path.isabs(target) or ".." in PurePosixPath(target).parts:
+            raise UserError(
+                f"The listed path {path} would be written outside the output folder. "
+                "Make the paths relative to one folder that holds all the images, and pass it as --root."
+            )
+        target = target if is_image(target) else f"{target}.jpg"
+        if targets.setdefault(target, path) != path:
+            raise UserError(f"{path} and {targets[target]} would both be written as {target}. List only one.")
+    return list(targets)
+
+
+def align_source(manifest: Manifest, out: Path, detector: Detector) -> dict[str, int]:
+    targets, cropper = _targets(manifest), Cropper(manifest, detector)
+    with output_folder(out, "crops", [manifest.root]) as stage:
+        progress = Progress("aligning", len(manifest))
+        for crops in cropper.batches(np.arange(len(manifest))):
+            for crop in crops:
+                file = stage / targets[crop.row]
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(crop.original or images.encode(crop.pixels, file.suffix))
+            progress.advance(len(crops))
+        cropper.report(stage, out)
+        rows = [
+            row for at, row in enumerate(zip(manifest.identities(), targets, strict=True)) if at not in cropper.failed
+        ]
+        if any(name and not target.startswith(f"{name}/") for name, target in rows):  # the folders do not say who
+            write_csv(stage / "manifest.csv", ("identity", "path"), rows)
+        if not rows and NO_FACE not in cropper.failed.values():
+            raise cropper.error("No image could be read")
+    return {"aligned": len(rows), "failed": len(cropper.failed)}

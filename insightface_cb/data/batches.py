@@ -1,0 +1,89 @@
+"""What each training step sees: its images, mirrors, dropout masks and class centres.
+
+All of it is a function of the seed and the step. So a run resumes exactly, and the number of devices changes nothing.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import cv2
+import numpy as np
+
+from insightface_cb.data.crops import in_threads
+from insightface_cb.data.manifest import Manifest
+from insightface_cb.data.packing import decode_crop
+from insightface_cb.data.reader import ImageReader
+from insightface_cb.specs import CROP, Training
+
+DROPOUT = 0.4
+_ORDER, _MIRROR, _DROPOUT, _CENTRES = range(4)
+
+
+@dataclass(frozen=True)
+class Shard:
+    images: np.ndarray  # (n, 3, 112, 112) uint8 RGB
+    labels: np.ndarray  # positions in the batch's `centres`, or classes when it has none
+    keep: np.ndarray  # (n, features) uint8: 0 where dropout strikes
+
+
+@dataclass(frozen=True)
+class Batch:
+    shards: list[Shard]
+    centres: np.ndarray | None  # the ascending classes that this step sees, when it does not see all
+
+
+def sample_centres(labels: np.ndarray, classes: int, rate: float, rng: np.random.Generator) -> np.ndarray:
+    """Partial FC: the batch's classes and at least the share `rate` of the rest, the same number at every step."""
+    count = min(classes, len(labels) + round(rate * (classes - len(labels))))
+    priority = rng.random(classes, np.float32)
+    priority[labels] = -1
+    return np.sort(np.argpartition(priority, count - 1)[:count])
+
+
+class Batches:
+    """The batches of a training on a pack of crops. A worker reads only the shards in `mine`."""
+
+    def __init__(self, manifest: Manifest, training: Training, features: int, mine: Sequence[int]) -> None:
+        self.manifest, self.training, self.features, self.mine = manifest, training, features, mine
+        self.reader = ImageReader(manifest)
+        self._order = lru_cache(maxsize=2)(lambda epoch: self._rng(_ORDER, epoch).permutation(len(manifest)))
+
+    def _rng(self, purpose: int, count: int) -> np.random.Generator:
+        return np.random.default_rng([self.training.seed, purpose, count])
+
+    def rows(self, step: int) -> np.ndarray:
+        """Each epoch is a fresh shuffle, and a batch may span two."""
+        size = self.training.batch_size
+        epochs, places = np.divmod(np.arange(step * size, (step + 1) * size), len(self.manifest))
+        return np.concatenate([self._order(int(epoch))[places[epochs == epoch]] for epoch in np.unique(epochs)])
+
+    def _images(self, rows: np.ndarray, mirrored: np.ndarray) -> np.ndarray:
+        images = np.empty((len(rows), 3, CROP, CROP), np.uint8)
+        for planes, row, mirror in zip(images, rows.tolist(), mirrored.tolist(), strict=True):
+            pixels = decode_crop(self.reader, row, self.reader.read(row))
+            cv2.split(cv2.flip(pixels, 1) if mirror else pixels, list(planes))
+        return images
+
+    def _keep(self, step: int, start: int, stop: int) -> np.ndarray:
+        words = -(-self.features // 4)  # of 64 bits, for one image
+        bits = np.random.PCG64([self.training.seed, _DROPOUT, step]).advance(start * words)
+        draws = bits.random_raw((stop - start, words)).view(np.uint16)[:, : self.features]
+        return (draws >= round(DROPOUT * 65536)).view(np.uint8)
+
+    def __getitem__(self, step: int) -> Batch:
+        rows = self.rows(step)
+        labels, centres = self.manifest.labels[rows], None
+        if self.training.sample_rate < 1:
+            classes = len(self.manifest.names)
+            centres = sample_centres(labels, classes, self.training.sample_rate, self._rng(_CENTRES, step))
+            labels = np.searchsorted(centres, labels)
+        mirrored = self._rng(_MIRROR, step).random(len(rows)) < 0.5
+        edges = np.cumsum([0, *self.training.shards]).tolist()
+        spans = [(edges[shard], edges[shard + 1]) for shard in self.mine]
+        shards = [Shard(self._images(rows[a:b], mirrored[a:b]), labels[a:b], self._keep(step, a, b)) for a, b in spans]
+        return Batch(shards, centres)
+
+    def stream(self, start: int, threads: int) -> Iterator[Batch]:
+        """From step `start` to the end, read ahead in the background."""
+        return in_threads(self.__getitem__, range(start, self.training.steps), threads)

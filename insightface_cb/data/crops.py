@@ -1,0 +1,157 @@
+"""Images -> aligned 112×112 crops. A crop stays as it is; a photo is aligned, and never just resized."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import cv2
+import numpy as np
+
+from insightface_cb.console import note
+from insightface_cb.data import images
+from insightface_cb.data.images import BadImage
+from insightface_cb.data.landmarks import similarity
+from insightface_cb.data.manifest import Manifest
+from insightface_cb.data.reader import ImageReader
+from insightface_cb.data.text import write_csv
+from insightface_cb.errors import UserError
+from insightface_cb.hardware import cores
+from insightface_cb.specs import CROP
+
+T = TypeVar("T")
+R = TypeVar("R")
+# RGB photos -> for each, the (5, 2) landmarks of its subject, or None.
+Detector = Callable[[Sequence[np.ndarray]], list[np.ndarray | None]]
+
+NO_FACE = "no face found"
+NO_LANDMARKS = "not in the landmark file"
+_BATCH = 32
+_HELD_PIXELS = 16_000_000  # photos wait for the detector only while they take less than this
+
+
+def warp(photo: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """InsightFace's warp: bilinear, black outside the photo."""
+    height, width = photo.shape[:2]
+    centre = points.mean(axis=0)
+    if np.ptp(points, axis=0).max() < 1 or not (0 <= centre[0] <= width and 0 <= centre[1] <= height):
+        raise BadImage("its landmarks are empty or lie outside it")
+    matrix = similarity(points)
+    scale = float(np.hypot(*matrix[0, :2]))
+    if scale < 0.25:  # bilinear sampling would skip most pixels of so large a face, and keep their noise
+        size = np.maximum(np.round(np.array([width, height]) * 2 * scale), 1).astype(int)
+        photo = cv2.resize(photo, size.tolist(), interpolation=cv2.INTER_AREA)
+        matrix = similarity((points + 0.5) * size / [width, height] - 0.5)
+    return cv2.warpAffine(photo, matrix, (CROP, CROP), flags=cv2.INTER_LINEAR, borderValue=(0, 0, 0))
+
+
+def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """`map` on several threads, in order, and never far ahead of its reader."""
+    waiting: deque[Future[R]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            for item in items:
+                waiting.append(pool.submit(work, item))
+                if len(waiting) > threads:
+                    yield waiting.popleft().result()
+            while waiting:
+                yield waiting.popleft().result()
+        finally:
+            for future in waiting:
+                future.cancel()
+
+
+@dataclass(frozen=True)
+class Crop:
+    row: int
+    pixels: np.ndarray
+    original: bytes | None  # the file's bytes, if it was a crop already
+
+
+class Cropper:
+    """Makes the crops of a manifest's rows. A photo that gives none goes in `failed`; damage in a pack is fatal."""
+
+    def __init__(self, manifest: Manifest, detector: Detector, reader: ImageReader | None = None) -> None:
+        self.manifest, self.detector = manifest, detector
+        self.reader = reader or ImageReader(manifest)
+        self.failed: dict[int, str] = {}
+        self._tried = 0
+
+    def batches(self, rows: np.ndarray) -> Iterator[list[Crop]]:
+        """The crops of `rows`, in order."""
+        chunks = [rows[start : start + _BATCH].tolist() for start in range(0, len(rows), _BATCH)]
+        for chunk, (crops, failed) in zip(chunks, in_threads(self._batch, chunks, cores()), strict=True):
+            self._tried += len(chunk)
+            self.failed.update(failed)
+            if failed:
+                self._check_few_unreadable()
+            yield crops
+
+    def _batch(self, rows: list[int]) -> tuple[list[Crop], dict[int, str]]:
+        crops: list[Crop] = []
+        failed: dict[int, str] = {}
+        photos: dict[int, np.ndarray] = {}
+        for row in rows:
+            try:
+                pixels, data = self._decode(row)
+                points = None if self.manifest.landmarks is None else self.manifest.landmarks[row]
+                if points is not None and not np.isnan(points).any():
+                    crops.append(Crop(row, warp(pixels, points), None))
+                elif self.manifest.landmark_file:
+                    failed[row] = NO_LANDMARKS
+                elif pixels.shape[:2] == (CROP, CROP):
+                    crops.append(Crop(row, pixels, data))
+                else:
+                    photos[row] = pixels
+            except BadImage as error:
+                failed[row] = str(error)
+            if photos and (row == rows[-1] or sum(photo.size for photo in photos.values()) > 3 * _HELD_PIXELS):
+                for (at, photo), found in zip(photos.items(), self.detector(list(photos.values())), strict=True):
+                    try:
+                        if found is None:
+                            raise BadImage(NO_FACE)
+                        crops.append(Crop(at, warp(photo, found), None))
+                    except BadImage:
+                        failed[at] = NO_FACE
+                photos = {}
+        return sorted(crops, key=lambda crop: rows.index(crop.row)), failed
+
+    def _decode(self, row: int) -> tuple[np.ndarray, bytes]:
+        data = self.reader.read(row)
+        try:
+            return images.decode(data), data
+        except BadImage as error:
+            if self.reader.in_pack(row):
+                raise UserError(f"{self.reader.where(row)}: {error}. Copy the file again, or make it again.") from None
+            raise
+
+    def _check_few_unreadable(self) -> None:
+        """Many unreadable files are a wrong path or a broken copy, and going on would hide that."""
+        if len(self.failed) > max(20, len(self.manifest) // 10) or len(self.failed) >= self._tried >= 1000:
+            unreadable = [row for row, why in self.failed.items() if why not in (NO_FACE, NO_LANDMARKS)]
+            if len(unreadable) > max(20, self._tried // 10):
+                raise self.error(
+                    f"{len(unreadable):,} of the first {self._tried:,} images are unreadable", unreadable[0]
+                )
+
+    def usable(self) -> np.ndarray:
+        return np.setdiff1d(np.arange(len(self.manifest)), list(self.failed))
+
+    def error(self, what: str, row: int | None = None) -> UserError:
+        row = min(self.failed) if row is None else row
+        return UserError(
+            f"{what}, such as {self.reader.where(row)}: {self.failed[row]}. Check the files and the paths to them."
+        )
+
+    def report(self, folder: Path, final: Path) -> None:
+        """List what failed in `folder`, which will be called `final`."""
+        if self.failed:
+            rows = sorted(self.failed)
+            failed = zip(self.manifest.take(np.array(rows)).rows(), rows, strict=True)
+            write_csv(folder / "failed.csv", ("identity", "path", "reason"), ((*r, self.failed[i]) for r, i in failed))
+            note(
+                f"{len(rows):,} images were left out, such as {self.reader.where(rows[0])} ({self.failed[rows[0]]}). "
+                f"{final / 'failed.csv'} lists them."
+            )

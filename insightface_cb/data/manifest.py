@@ -1,0 +1,166 @@
+"""The manifest: an identity and a location for each image, held as arrays so that 20 million rows are cheap."""
+
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from insightface_cb.console import note
+from insightface_cb.data import text
+from insightface_cb.errors import UserError
+from insightface_cb.files import read_record
+
+_CHUNK = 1 << 14
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """Row i is an image of `names[labels[i]]`, found at `paths[i]` under `root`.
+
+    `names` is sorted (numbers by value), and each has an image. A record of a pack is located as `train.rec#KEY`.
+    """
+
+    names: list[str]
+    labels: np.ndarray
+    paths: pa.ChunkedArray
+    root: Path
+    landmarks: np.ndarray | None = None  # (N, 5, 2); NaN where there are none
+    landmark_file: Path | None = None  # if set, an image without landmarks is one that this file lacks
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[tuple[str, str]], root: Path) -> "Manifest":
+        """Build one from (identity, path) pairs, in their order."""
+        seen: dict[str, int] = {}
+        labels, paths, stream = [np.empty(0, np.int32)], [], iter(rows)
+        while chunk := list(islice(stream, _CHUNK)):
+            labels.append(np.array([seen.setdefault(name, len(seen)) for name, _ in chunk], np.int32))
+            try:
+                paths.append(pa.array([path for _, path in chunk], pa.large_string()))
+            except UnicodeEncodeError as error:
+                raise UserError(f"The name {error.object!a} in {root} is not UTF-8. Rename it.") from None
+        # macOS spells accents in file names differently from everyone else.
+        spelled = [unicodedata.normalize("NFC", name) for name in seen]
+        names = sorted(set(spelled), key=_natural)
+        rank = {name: index for index, name in enumerate(names)}
+        relabel = np.array([rank[name] for name in spelled], np.int32)
+        return cls(names, relabel[np.concatenate(labels)], pa.chunked_array(paths, pa.large_string()), root)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def counts(self) -> np.ndarray:
+        return np.bincount(self.labels, minlength=len(self.names))
+
+    def identities(self) -> np.ndarray:
+        """Each row's name."""
+        return np.array(self.names, object)[self.labels]
+
+    def paths_at(self, rows: np.ndarray) -> pa.ChunkedArray:
+        """`paths.take(rows)`, which would first copy every path into one block."""
+        order = np.argsort(rows, kind="stable")
+        ascending, pieces, start = rows[order], [], 0
+        for chunk in self.paths.chunks:
+            first, last = np.searchsorted(ascending, [start, start + len(chunk)])
+            if last > first:
+                pieces.append(chunk.take(ascending[first:last] - start))
+            start += len(chunk)
+        return pa.chunked_array(pieces, pa.large_string()).take(np.argsort(order))
+
+    def take(self, rows: np.ndarray) -> "Manifest":
+        present, labels = np.unique(self.labels[rows], return_inverse=True)
+        return replace(
+            self,
+            names=[self.names[label] for label in present],
+            labels=labels.astype(np.int32),
+            paths=self.paths_at(rows),
+            landmarks=None if self.landmarks is None else self.landmarks[rows],
+        )
+
+    def iter_paths(self) -> Iterator[str]:
+        for start in range(0, len(self), _CHUNK):
+            yield from self.paths.slice(start, _CHUNK).to_pylist()
+
+    def rows(self) -> Iterator[tuple[str, str]]:
+        return zip(map(self.names.__getitem__, self.labels), self.iter_paths(), strict=True)
+
+    def in_order(self, rows: np.ndarray) -> np.ndarray:
+        """`rows` by identity, then by path (shorter first, so 2.jpg precedes 10.jpg), however they were listed."""
+        paths = self.paths_at(rows)
+        table = pa.table({"label": self.labels[rows], "length": pc.binary_length(paths), "path": paths})
+        return rows[pc.sort_indices(table, [(name, "ascending") for name in table.column_names]).to_numpy()]
+
+    def write(self, path: Path) -> None:
+        text.write_csv(path, ("identity", "path"), self.rows())
+
+    def stats(self) -> dict[str, float]:
+        counts = self.counts()
+        return {
+            "identities": len(counts),
+            "images": len(self),
+            "mean": float(counts.mean()),
+            "std": float(counts.std()),
+            "min": int(counts.min()),
+            "median": float(np.median(counts)),
+            "max": int(counts.max()),
+        }
+
+
+def _natural(name: str) -> tuple[int, int, str]:
+    return (0, len(name), name) if name.isdigit() else (1, 0, name)
+
+
+def _locates_image(path: str) -> bool:
+    return text.is_image(path) or ".rec#" in path
+
+
+def read_manifest(path: Path, *, complete: bool = True) -> Manifest:
+    """Read a CSV of `identity,path`. Unless it must be `complete`, either field may be empty.
+
+    Paths start from the file's folder, or from the root that our `meta.json` beside a `manifest.csv` gives.
+    """
+
+    def parse(fields: Sequence[str]) -> tuple[str, str]:
+        identity, location = fields
+        if complete and not (identity and location):
+            raise ValueError(f"the {'path' if identity else 'identity'} is empty")
+        if "\n" in location:
+            raise ValueError("a quotation mark is never closed")
+        return text.unshield(identity), text.posix(text.unshield(location))
+
+    def headless(fields: list[str]) -> tuple[str, str]:
+        first, second = text.exactly(fields, 2)
+        if not (_locates_image(first) or _locates_image(second)):
+            raise ValueError("it names no image")
+        return parse((first, second) if _locates_image(second) else (second, first))
+
+    rows = text.read_rows(path, "the columns identity and path", parse, (text.IDENTITY, text.PATH), headless=headless)
+    meta = read_record(path.with_name("meta.json")) if path.name == "manifest.csv" else {}
+    manifest = Manifest.from_rows(rows, Path(meta.get("root") or path.parent))
+    if not len(manifest):
+        raise UserError(f"{path} lists no images. Add a row for each, with its identity and path.")
+    return manifest
+
+
+def without_repeats(manifest: Manifest, source: Path) -> Manifest:
+    """Drop the rows that repeat an earlier one, which sampling would take for different images."""
+    hashes = np.fromiter(map(hash, manifest.iter_paths()), np.int64, len(manifest))
+    ascending = np.sort(hashes)
+    repeated = ascending[1:][ascending[1:] == ascending[:-1]]
+    if not len(repeated):
+        return manifest
+    suspects = np.flatnonzero(np.isin(hashes, repeated))
+    first: dict[str, int] = {}
+    keep = np.ones(len(manifest), bool)
+    for row, path in zip(suspects.tolist(), manifest.paths_at(suspects).to_pylist(), strict=True):
+        earlier = first.setdefault(path, row)
+        keep[row] = earlier == row
+        if manifest.labels[earlier] != manifest.labels[row]:
+            one, other = (manifest.names[manifest.labels[index]] for index in (earlier, row))
+            raise UserError(f"{source} lists {path} both as {one!r} and as {other!r}. Remove the wrong row.")
+    note(f"{source}: {len(manifest) - keep.sum():,} repeated rows count once")
+    return manifest.take(np.flatnonzero(keep))

@@ -1,0 +1,155 @@
+"""Write a subset as a pack in InsightFace's layout, with the manifest of what was chosen."""
+
+import os
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from insightface_cb.console import Progress
+from insightface_cb.data import images, recordio
+from insightface_cb.data.crops import Cropper, Detector
+from insightface_cb.data.manifest import Manifest
+from insightface_cb.data.reader import ImageReader
+from insightface_cb.data.sampling import Shortage, sample_rows
+from insightface_cb.errors import UserError
+from insightface_cb.files import write_record, write_text
+from insightface_cb.specs import CROP, Subset
+
+_CHUNK = 4096
+
+
+def write_pack(folder: Path, manifest: Manifest, encoded: Iterable[bytes], details: dict[str, Any]) -> None:
+    """Write `train.rec`, `train.idx`, `property` and `meta.json`. The manifest's rows are grouped by identity.
+
+    Keys 1…N are the images, key 0 the header, and the keys from N + 1 each identity's range.
+    """
+    total, classes = len(manifest), len(manifest.names)
+    if classes > recordio.MAX_LABEL:
+        raise UserError(f"A pack's float32 labels cannot tell {classes:,} identities apart. Use a smaller breadth.")
+    edges = (1 + np.concatenate([[0], np.cumsum(manifest.counts())])).tolist()
+
+    def records() -> Iterator[tuple[int, bytes]]:
+        for key, (label, data) in enumerate(zip(manifest.labels.tolist(), encoded, strict=True), 1):
+            yield key, recordio.encode(key, label, data)
+        yield 0, recordio.encode(0, (total + 1, total + 1 + classes))
+        for key in range(total + 1, total + 1 + classes):
+            yield key, recordio.encode(key, edges[key - total - 1 : key - total + 1])
+
+    progress, offset = Progress("packing", total), 0
+    with (folder / "train.rec").open("wb", 1 << 20) as file, (folder / "train.idx").open("w") as index:
+        for key, record in records():
+            index.write(f"{key}\t{offset}\n")
+            offset += recordio.write_record(file, record)
+            if key % _CHUNK == 0 and 0 < key <= total:
+                progress.advance(_CHUNK)
+    progress.advance(total % _CHUNK)
+    write_text(folder / "property", f"{classes},{CROP},{CROP}\n")
+    write_record(folder / "meta.json", "pack", {"images": total, **details, "names": manifest.names})
+
+
+def holds_crops(reader: ImageReader) -> bool:
+    """Whether the source is a pack of aligned crops, judged by a sample; each is checked again as it is used."""
+    rows = np.arange(0, len(reader.manifest), len(reader.manifest) // 16 + 1)
+    if reader.manifest.landmarks is not None or not reader.in_pack(np.arange(len(reader.manifest))):
+        return False
+    try:
+        return all(images.size_of(reader.read(row)) == (CROP, CROP) for row in rows.tolist())
+    except images.BadImage:
+        return False
+
+
+def decode_crop(reader: ImageReader, row: int, data: bytes) -> np.ndarray:
+    """The pixels of an image that must be an aligned crop."""
+    try:
+        pixels = images.decode(data)
+    except images.BadImage as error:
+        raise UserError(f"{reader.where(row)}: {error}. Copy the pack again, or make it again.") from None
+    if pixels.shape[:2] != (CROP, CROP):
+        raise UserError(
+            f"{reader.where(row)}: the image is {pixels.shape[1]}×{pixels.shape[0]} among {CROP}×{CROP} crops. "
+            "Run `insightface-cb align` on the pack first."
+        )
+    return pixels
+
+
+def _copied(reader: ImageReader, rows: np.ndarray) -> Iterator[bytes]:
+    """A pack's images. Decoding takes twenty times as long as copying, so only those that look odd are decoded."""
+    header = b"none yet"
+    for row in rows.tolist():
+        data = reader.read(row)
+        if not (data.startswith(header) and data.endswith(b"\xff\xd9")):
+            decode_crop(reader, row, data)
+            frame = data.find(b"\xff\xc0\x00\x11\x08\x00\x70\x00\x70")  # a JPEG's "112×112, three channels"
+            header = data[: frame + 9] if frame > 0 else header
+        yield data
+
+
+class _Spool:
+    """Crops that had to be made, kept on disk until the choice of images is final."""
+
+    def __init__(self, cropper: Cropper, file: IO[bytes]) -> None:
+        self.cropper, self.file = cropper, file
+        self.seen = np.zeros(len(cropper.manifest), bool)
+        self.places: dict[int, tuple[int, int]] = {}
+
+    def prepare(self, rows: np.ndarray) -> bool:
+        """Check or align the rows that are new, and say whether all could be used."""
+        rows, failures = rows[~self.seen[rows]], len(self.cropper.failed)
+        self.seen[rows] = True
+        progress = Progress("checking and aligning", len(rows))
+        for crops in self.cropper.batches(rows):
+            for crop in crops:
+                original = crop.original
+                if not (original and original.startswith((images.JPEG, images.PNG)) and len(original) < 1 << 20):
+                    data = images.encode(crop.pixels, ".png" if original else ".jpg")
+                    self.places[crop.row] = self.file.tell(), self.file.write(data)
+            progress.advance(len(crops))
+        self.file.flush()
+        return len(self.cropper.failed) == failures
+
+    def read(self, row: int) -> bytes:
+        if row not in self.places:
+            return self.cropper.reader.read(row)
+        offset, length = self.places[row]
+        return os.pread(self.file.fileno(), length, offset)
+
+
+def pack_subset(
+    manifest: Manifest,
+    folder: Path,
+    subset: Subset,
+    seed: int,
+    detector: Detector,
+    *,
+    exclude: Collection[str] = (),
+    final: Path | None = None,
+    details: dict[str, Any] | None = None,
+) -> Manifest:
+    """Sample, align where needed and pack into the empty `folder`, which will be called `final`. Returns the choice.
+
+    An image that cannot be used is replaced by the identity's next, and an identity that runs out by the next one.
+    """
+    rows = sample_rows(manifest, subset, seed, exclude)
+    cropper = Cropper(manifest, detector)
+    with tempfile.TemporaryFile(dir=folder) as scratch:
+        encoded: Iterable[bytes]
+        if holds_crops(cropper.reader):
+            encoded = _copied(cropper.reader, rows)
+        else:
+            spool = _Spool(cropper, scratch)
+            while not spool.prepare(rows):
+                try:
+                    rows = sample_rows(manifest, subset, seed, exclude, cropper.failed)
+                except Shortage as shortage:
+                    raise cropper.error(f"{shortage} That is after {len(cropper.failed):,} images failed") from None
+            encoded = map(spool.read, rows.tolist())
+        chosen = manifest.take(rows)
+        how = {"root": str(manifest.root.resolve()), "subset": asdict(subset), "seed": seed, **(details or {})}
+        write_pack(folder, chosen, encoded, how)
+    chosen.write(folder / "manifest.csv")
+    cropper.report(folder, final or folder)
+    return chosen

@@ -1,0 +1,96 @@
+"""A manifest's images as bytes, from files or packs, and a fingerprint of them."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+
+from insightface_cb.data.images import MAX_FILE, BadImage
+from insightface_cb.data.manifest import Manifest
+from insightface_cb.data.packs import Pack, open_pack
+
+
+class ImageReader:
+    """Reads row after row, in any order and from any thread."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.manifest = manifest
+        self.packs: list[Pack] = []
+        self._pack_of = np.full(len(manifest), -1, np.int16)
+        self._keys, self._offsets = np.zeros((2, len(manifest)), np.int64)
+        names: dict[str, int] = {}
+        for start in range(0, len(manifest), 1 << 20):
+            paths = manifest.paths.slice(start, 1 << 20).combine_chunks()
+            parts = pc.extract_regex(paths, r"(?s)^(?P<file>.*\.(?i:rec))#(?P<key>\d{1,18})$")
+            rows = start + np.flatnonzero(parts.is_valid().to_numpy(zero_copy_only=False))
+            parts = parts.drop_null()
+            files = parts.field("file").dictionary_encode()
+            self._keys[rows] = parts.field("key").cast("int64").to_numpy()
+            for index, name in enumerate(files.dictionary.to_pylist()):
+                if names.setdefault(name, len(names)) == len(self.packs):
+                    self.packs.append(open_pack(manifest.root / name))
+                mine = rows[files.indices.to_numpy() == index]
+                self._pack_of[mine] = names[name]
+                self._offsets[mine] = self.packs[names[name]].offsets_of(self._keys[mine])
+
+    def in_pack(self, rows: np.ndarray | int) -> bool:
+        return bool(np.all(self._pack_of[rows] >= 0))
+
+    def where(self, row: int) -> str:
+        """The image's place, for a message."""
+        if self.in_pack(row):
+            return f"{self.packs[self._pack_of[row]].file.path}, key {self._keys[row]}"
+        return str(self._file(row))
+
+    def _file(self, row: int) -> Path:
+        return self.manifest.root / self.manifest.paths[row].as_py()
+
+    def read(self, row: int) -> bytes:
+        if (pack := self._pack_of.item(row)) >= 0:
+            return self.packs[pack].file.payload(self._offsets.item(row), self._keys.item(row))
+        try:
+            with self._file(row).open("rb") as file:
+                if os.fstat(file.fileno()).st_size > MAX_FILE:
+                    raise BadImage(f"the file is over the limit of {MAX_FILE >> 20} MiB")
+                return file.read()
+        except OSError as error:
+            raise BadImage(f"it cannot be opened ({error.strerror})") from None
+
+    def stamps(self) -> np.ndarray:
+        """For each row, the size and the time of the file that holds it; zeros if that is missing."""
+
+        def stamp(path: Path | str) -> tuple[int, int]:
+            try:
+                status = os.stat(path)
+            except OSError:
+                return 0, 0
+            return status.st_size, status.st_mtime_ns
+
+        stamps = np.array([*(stamp(pack.file.path) for pack in self.packs), (0, 0)], np.int64)[self._pack_of]
+        loose, root = np.flatnonzero(self._pack_of < 0), os.fspath(self.manifest.root)
+        for rows in np.array_split(loose, len(loose) // (1 << 16) + 1) if len(loose) else ():
+            stamps[rows] = [stamp(os.path.join(root, path)) for path in self.manifest.paths_at(rows).to_pylist()]
+        return stamps
+
+
+def fingerprint(manifest: Manifest, *, times: bool = True) -> str:
+    """A cheap name for a data set: its listing, its files' sizes and times, and some of its bytes. Never its place.
+
+    Without `times` it survives a copy to another disk, but misses an edit that keeps a file's size.
+    """
+    reader, state = ImageReader(manifest), hashlib.sha256()
+    state.update("\0".join(manifest.names).encode())
+    state.update(manifest.labels.tobytes())
+    for start in range(0, len(manifest), 1 << 16):
+        state.update("\0".join(manifest.paths.slice(start, 1 << 16).to_pylist()).encode())
+    if manifest.landmarks is not None:
+        state.update(manifest.landmarks.tobytes())
+    state.update(reader.stamps()[:, : 1 + times].tobytes())
+    for row in range(0, len(manifest), len(manifest) // 64 + 1):
+        try:
+            state.update(reader.read(row))
+        except BadImage:
+            continue
+    return state.hexdigest()[:20]

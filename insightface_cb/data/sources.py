@@ -1,0 +1,150 @@
+"""SOURCE -> manifest: a folder of identity folders, a manifest, a `.lst` or a RecordIO pack."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from insightface_cb.console import note
+from insightface_cb.data import text
+from insightface_cb.data.landmarks import as_points, with_landmarks
+from insightface_cb.data.manifest import Manifest, read_manifest, without_repeats
+from insightface_cb.data.packs import read_labels
+from insightface_cb.errors import UserError, some
+from insightface_cb.files import read_record
+
+
+def open_source(
+    path: Path,
+    *,
+    landmarks: Path | None = None,
+    root: Path | None = None,
+    unlabelled: bool = False,
+    cache: Path | None = None,
+) -> Manifest:
+    """Read any SOURCE. `root` is where a list's paths start, if not beside it.
+
+    With `unlabelled`, a single photo and photos outside identity folders count too, with an empty identity.
+    `cache` is a folder in which to keep a pack's labels.
+    """
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Give a folder of identity folders, a pack, a .lst or a manifest.")
+    if record_file := find_pack(path):
+        manifest = _read_pack(record_file, cache)
+    elif path.is_dir() and not (path / "manifest.csv").is_file():
+        manifest = _read_folder(path, unlabelled)
+    elif text.is_image(path.name) and unlabelled:
+        manifest = Manifest.from_rows([("", path.name)], path.parent)
+    else:
+        listing = path / "manifest.csv" if path.is_dir() else path
+        if path.is_dir():
+            note(f"reading the images that {listing} lists")
+        is_list = listing.suffix.lower() == ".lst"
+        manifest = _read_list(listing) if is_list else read_manifest(listing, complete=not unlabelled)
+        manifest = without_repeats(replace(manifest, root=root or manifest.root), listing)
+    if landmarks is None and not record_file and (path / "landmark.tsv").is_file():  # BUPT-CBFace as published
+        landmarks = path / "landmark.tsv"
+    return with_landmarks(manifest, landmarks) if landmarks else manifest
+
+
+def find_pack(path: Path) -> Path | None:
+    """The `.rec` that `path` stands for, if it is a pack."""
+    if path.is_file():
+        record_file = path if path.suffix.lower() == ".rec" else path.with_suffix(".rec")
+        return record_file if path.suffix.lower() in (".rec", ".idx") else None
+    if (path / "train.rec").is_file():
+        return path / "train.rec"
+    found = sorted(path.glob("[!.]*.rec"))
+    if len(found) > 1:
+        raise UserError(f"{path} holds several packs ({some(file.name for file in found)}). Name the one to read.")
+    return found[0] if found else None
+
+
+def _read_pack(path: Path, cache: Path | None) -> Manifest:
+    keys, labels = read_labels(path, cache)
+    present, compact = np.unique(labels, return_inverse=True)
+    names = [str(label) for label in present]
+    if path.name == "train.rec" and (meta := read_record(path.with_name("meta.json"), "pack")):
+        if meta["images"] != len(keys):
+            raise UserError(
+                f"{path} ends at key {keys[-1]}, with {len(keys):,} images, but {meta['images']:,} were packed. "
+                "Copy it again."
+            )
+        names = [meta["names"][label] for label in present]
+    prefix, glue = pa.scalar(f"{path.name}#", pa.large_string()), pa.scalar("", pa.large_string())
+    paths = pc.binary_join_element_wise(prefix, pa.array(keys).cast(pa.large_string()), glue)
+    return Manifest(names, compact.astype(np.int32), pa.chunked_array([paths]), path.parent)
+
+
+def visible(folder: Path | str) -> list[os.DirEntry[str]]:
+    """A folder's entries by name, without the hidden ones and what archives from macOS leave."""
+    with os.scandir(folder) as entries:
+        kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def walk_images(folder: Path | str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """The relative path of every image below `folder`. Links are followed, but not back to a folder above."""
+    above |= {os.path.realpath(folder)}
+    for entry in visible(folder):
+        if not entry.is_dir():
+            if text.is_image(entry.name):
+                yield prefix + entry.name
+        elif not (entry.is_symlink() and os.path.realpath(entry.path) in above):
+            yield from walk_images(entry.path, f"{prefix}{entry.name}/", above)
+
+
+def _read_folder(folder: Path, unlabelled: bool) -> Manifest:
+    folders = [entry for entry in visible(folder) if entry.is_dir()]
+    if [entry.name for entry in folders] == ["images"] and any(entry.is_dir() for entry in visible(folders[0].path)):
+        folder = folder / "images"
+    manifest = Manifest.from_rows(((p[: max(p.find("/"), 0)], p) for p in walk_images(folder)), folder)
+    if not len(manifest):
+        raise UserError(f"{folder} holds no images ({' '.join(text.IMAGE_SUFFIXES)}). Check the path.")
+    if unlabelled or "" not in manifest.names:
+        return manifest
+    if len(manifest.names) == 1:
+        raise UserError(f"{folder} holds images but no identity folders. Put each person's in a folder of their own.")
+    loose = manifest.labels == manifest.names.index("")
+    note(f"{folder}: left out, as they lie in no identity's folder: {some(manifest.paths_at(np.flatnonzero(loose)))}")
+    return manifest.take(np.flatnonzero(~loose))
+
+
+def _read_list(path: Path) -> Manifest:
+    """InsightFace's `aligned path label [box [landmarks]]`, or im2rec's `index label [more labels] path`."""
+    located: list[int] = []
+    values = bytearray()
+
+    def parse(fields: list[str]) -> tuple[str, str, list[float]]:
+        if len(fields) >= 3 and text.is_image(fields[-1]):
+            text.integer(fields[0])
+            numeric = next(index for index, field in enumerate(fields) if not field.replace(".", "").isdigit())
+            return str(text.integer(fields[1])), " ".join(fields[max(numeric, 2) :]), []
+        aligned, location, label, *rest = text.exactly(fields, 3, 7, 17)
+        points = [text.number(field) for field in rest[4:]]
+        return str(text.integer(label)), location, [] if text.integer(aligned) else points
+
+    def rows() -> Iterator[tuple[str, str]]:
+        expected = "`aligned path label [box [landmarks]]` or `index label path`"
+        for row, (label, location, points) in enumerate(text.read_rows(path, expected, parse)):
+            if any(points):
+                located.append(row)
+                values.extend(np.array(points, np.float32).tobytes())
+            yield label, text.posix(location)
+
+    manifest = Manifest.from_rows(rows(), path.parent)
+    if not len(manifest):
+        raise UserError(f"{path} lists no images. Add a line for each.")
+    first = manifest.paths[0].as_py()
+    # InsightFace opens a path as written, and im2rec's lists usually lie beside a folder of the same name.
+    roots = (path.parent, path.with_suffix(""), path.parent / "images", Path())
+    manifest = replace(manifest, root=next((root for root in roots if (root / first).exists()), path.parent))
+    if not located:
+        return manifest
+    flat = np.full((len(manifest), 10), np.nan, np.float32)
+    flat[located] = np.frombuffer(values, np.float32).reshape(-1, 10)
+    return replace(manifest, landmarks=as_points(flat, path))

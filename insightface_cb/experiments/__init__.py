@@ -1,0 +1,18 @@
+"""The words that recipes are written in, and what runs them."""
+
+from insightface_cb.experiments.claims import Claim, fairness_claims
+from insightface_cb.experiments.dataset_recipe import DatasetRecipe, Shape
+from insightface_cb.experiments.gallery_inputs import Input
+from insightface_cb.experiments.gallery_recipe import DET, Case, GalleryRecipe, method_cases
+from insightface_cb.experiments.options import Settings
+from insightface_cb.experiments.plots import Curves, Heatmap, Scatter, Sheet, Sweep
+from insightface_cb.experiments.subsets import DATASETS, Tail
+from insightface_cb.experiments.tabulating import PAIR_SETS, RFW, Layout
+from insightface_cb.experiments.training_recipe import Experiment, Trained, TrainingRecipe
+from insightface_cb.specs import LOSSES
+
+__all__ = [
+    "DATASETS", "DET", "LOSSES", "PAIR_SETS", "RFW", "Case", "Claim", "Curves", "DatasetRecipe", "Experiment",
+    "GalleryRecipe", "Heatmap", "Input", "Layout", "Scatter", "Settings", "Shape", "Sheet", "Sweep", "Tail", "Trained",
+    "TrainingRecipe", "fairness_claims", "method_cases",
+]  # fmt: skip

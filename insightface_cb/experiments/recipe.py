@@ -1,0 +1,81 @@
+"""What all recipes share: finding one, and turning its scores into results."""
+
+import platform
+import runpy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+from insightface_cb import __version__
+from insightface_cb.errors import UserError
+from insightface_cb.experiments.options import Options
+from insightface_cb.experiments.plots import Plot
+from insightface_cb.experiments.tabulating import Finished, Layout
+from insightface_cb.files import shipped
+from insightface_cb.report.results import Results, Verdict
+
+
+@dataclass(frozen=True)
+class Outcome:
+    finished: Finished
+    stand_in: bool
+    data: str
+    notes: list[str]
+    differences: list[str]
+    claims: list[Verdict]
+    provenance: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `--dry-run` shows: each piece of work, and whether the store has it."""
+
+    work: list[tuple[str, bool]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    title: str
+    needs: str  # the real data, in a few words
+    tables: Sequence[Layout]
+    figures: Sequence[Plot] = ()
+    notes: Sequence[str] = ()
+
+    def run(self, options: Options, paper: dict[str, dict[str, str]]) -> Outcome | Plan:
+        raise NotImplementedError
+
+    def results(self, name: str, outcome: Outcome, command: str) -> Results:
+        versions = {str(found.metadata["Name"]).lower(): found.version for found in metadata.distributions()}
+        used = (f"{package} {versions[package]}" for package in sorted(versions) if package.startswith(_PACKAGES))
+        software = ", ".join([f"insightface_cb {__version__}", f"Python {platform.python_version()}", *used])
+        return {
+            "recipe": name,
+            "title": self.title,
+            "stand_in": outcome.stand_in,
+            "data": outcome.data,
+            "notes": [*self.notes, *dict.fromkeys(outcome.notes)],
+            "differences": outcome.differences,
+            "tables": outcome.finished.tables(self.tables),
+            "claims": outcome.claims,
+            "figures": [figure for plot in self.figures if (figure := plot.figure(outcome.finished))],
+            "provenance": {"Command": command, "Software": software, **outcome.provenance},
+        }
+
+
+_PACKAGES = ("mxnet", "numpy", "onnxruntime", "opencv")
+
+
+def recipe_folders() -> dict[str, Path]:
+    return {path.parent.name: path.parent for path in sorted(shipped("recipes").glob("*/recipe.py"))}
+
+
+def load_recipe(name: str) -> tuple[Path, Recipe]:
+    """By the name of one of ours, or the path of a folder with a `recipe.py`."""
+    folder = recipe_folders().get(name, Path(name)).resolve()
+    if not (folder / "recipe.py").is_file():
+        raise UserError(f"There is no recipe {name}. Choose from {', '.join(recipe_folders())}.")
+    recipe = runpy.run_path(str(folder / "recipe.py")).get("RECIPE")
+    if not isinstance(recipe, Recipe):
+        raise UserError(f"{folder / 'recipe.py'} defines no RECIPE. See docs/adding-a-recipe.md.")
+    return folder, recipe

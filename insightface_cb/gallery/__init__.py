@@ -1,0 +1,13 @@
+"""Gallery sampling (Roh, Lim and Shin) on plain NumPy arrays. Nothing here imports MXNet.
+
+gallery = Gallery.build(features, names)
+answers, distances = gallery.identify(probes)
+"""
+
+from insightface_cb.gallery.evaluation import evaluate, tune
+from insightface_cb.gallery.generating import generate
+from insightface_cb.gallery.identifying import Gallery
+from insightface_cb.gallery.pruning import mean_shift, prune
+from insightface_cb.gallery.sampling import METHODS, Sampling
+
+__all__ = ["METHODS", "Gallery", "Sampling", "evaluate", "generate", "mean_shift", "prune", "tune"]

@@ -1,0 +1,175 @@
+"""Open-set evaluation of sampling methods over seeded splits, and the choice of one on held-out identities."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from insightface_cb.console import Progress
+from insightface_cb.errors import UserError
+from insightface_cb.gallery.identifying import DEFAULT_FPIR, labelled
+from insightface_cb.gallery.sampling import METHODS, Sampling, sample_identities
+from insightface_cb.gallery.search import half_squares, nearest
+from insightface_cb.gallery.splits import Split, split
+from insightface_cb.metrics.open_set import OpenSet
+from insightface_cb.metrics.vectors import unit
+
+SPLITS = 5
+FPIRS = (0.001, 0.005, 0.01, 0.05, 0.1)
+CURVE = tuple(np.logspace(-4, 0, 41)[:-1].tolist())
+BANDWIDTHS, RADII, RATIOS = (0.6, 0.7, 0.8, 0.9, 1.0, 1.1), (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.2), (0.2, 0.6, 1.0)
+_TUNING_ROWS = 40_000
+_AT_ONCE = 1 << 14
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One sampling on one split. None stands for an FPIR that the non-mates are too few to resolve."""
+
+    fnir: dict[str, float | None]  # by FPIR
+    precision: float | None
+    recall: float | None
+    vectors_per_identity: float
+    search_microseconds: float  # for one probe, when many are searched together
+    curve: list[float | None]  # FNIR at each FPIR of CURVE
+
+
+class Trial:
+    """A split, on which samplings are tried. Mean shift runs once for each bandwidth."""
+
+    def __init__(self, features: np.ndarray, labels: np.ndarray, chosen: Split) -> None:
+        self.features, self.labels, self.split = features, labels, chosen
+        self._clusters: dict[float, np.ndarray] = {}
+
+    def _gallery(self, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
+        rows, told = self.split.gallery, self.split.gallery_labels
+        known = self._clusters.get(sampling.bandwidth)
+        sampled = list(sample_identities(self.features, rows, told, sampling, known))
+        if sampling.prunes and known is None:
+            found = np.concatenate([one.clusters[np.argsort(one.rows)] for one in sampled])
+            self._clusters[sampling.bandwidth] = found[np.argsort(np.lexsort((rows, told)))]
+        labels = np.repeat([one.label for one in sampled], [len(one.vectors) for one in sampled])
+        return np.concatenate([one.vectors for one in sampled]), labels
+
+    def run(self, sampling: Sampling, fpir: float = DEFAULT_FPIR) -> Outcome:
+        vectors, labels = self._gallery(sampling)
+        probes, mates = np.concatenate([self.split.mates, self.split.non_mates]), len(self.split.mates)
+        halves, found, seconds = half_squares(vectors), [], 0.0
+        for start in range(0, len(probes), _AT_ONCE):
+            block, started = unit(self.features[probes[start : start + _AT_ONCE]]), time.perf_counter()
+            found.append(nearest(vectors, block, halves))
+            seconds += time.perf_counter() - started
+        rows, distances = map(np.concatenate, zip(*found, strict=True))
+        scores = OpenSet(distances[:mates], labels[rows[:mates]] == self.labels[self.split.mates], distances[mates:])
+        point = scores.at(fpir) or {}
+        return Outcome(
+            {f"{rate:g}": scores.fnir(rate) for rate in sorted({*FPIRS, fpir})},
+            point.get("precision"),
+            point.get("recall"),
+            len(vectors) / len(np.unique(labels)),
+            1e6 * seconds / len(probes),
+            [scores.fnir(rate) for rate in CURVE],
+        )
+
+
+def mean_of(values: Sequence[float | None]) -> float | None:
+    """A mean over splits, which needs every split to have resolved its value."""
+    known = [value for value in values if value is not None]
+    return float(np.mean(known)) if len(known) == len(values) else None
+
+
+def _summary(sampling: Sampling, outcomes: Sequence[Outcome], fpir: float) -> dict[str, Any]:
+    fnirs = [outcome.fnir[f"{fpir:g}"] for outcome in outcomes]
+    curve = [(rate, mean_of([outcome.curve[at] for outcome in outcomes])) for at, rate in enumerate(CURVE)]
+    names = ("precision", "recall", "vectors_per_identity", "search_microseconds")
+    return {
+        **asdict(sampling),
+        "fpir": fpir,
+        "fnir": mean_of(fnirs),
+        "fnir_std": None if None in fnirs else float(np.std(np.array(fnirs))),
+        **{name: mean_of([getattr(outcome, name) for outcome in outcomes]) for name in names},
+        "fnir_at_fpir": {rate: mean_of([outcome.fnir[rate] for outcome in outcomes]) for rate in outcomes[0].fnir},
+        "curve": [[rate, fnir] for rate, fnir in curve if fnir is not None],
+    }
+
+
+def _compare(
+    features: np.ndarray, labels: np.ndarray, splits: Sequence[Split], samplings: Sequence[Sampling], fpir: float
+) -> list[dict[str, Any]]:
+    outcomes: list[list[Outcome]] = [[] for _ in samplings]
+    progress = Progress("evaluating", len(splits) * len(samplings), unit="galleries")
+    for trial in (Trial(features, labels, chosen) for chosen in splits):
+        for sampling, mine in zip(samplings, outcomes, strict=True):
+            mine.append(trial.run(sampling, fpir))
+            progress.advance(1)
+    return [_summary(sampling, mine, fpir) for sampling, mine in zip(samplings, outcomes, strict=True)]
+
+
+def evaluate(
+    features: np.ndarray,
+    identities: Sequence[Any] | np.ndarray,
+    samplings: Sequence[Sampling] = tuple(map(Sampling, METHODS)),
+    *,
+    fpir: float = DEFAULT_FPIR,
+    min_images: int | None = None,
+    splits: int = SPLITS,
+) -> list[dict[str, Any]]:
+    """For each sampling, its means over the seeded splits."""
+    features, _, labels = labelled(features, identities)
+    return _compare(features, labels, [split(labels, seed, min_images) for seed in range(splits)], samplings, fpir)
+
+
+def candidates() -> list[Sampling]:
+    """What `tune` tries, simplest first."""
+    prunings = [(bandwidth, ratio) for bandwidth in BANDWIDTHS for ratio in RATIOS]
+    return [
+        *map(Sampling, ("sgl", "raw")),
+        *(Sampling(method, b, prune_ratio=ratio) for method in ("prunsgl", "prunraw") for b, ratio in prunings),
+        *(Sampling("gen", radius=radius) for radius in RADII),
+        *(Sampling("prungen", b, radius, ratio) for b, ratio in prunings for radius in RADII),
+    ]
+
+
+def halves(labels: np.ndarray, most_rows: int | None = None) -> list[np.ndarray]:
+    """The identities in two halves of like depth: one to choose on, and one to report on."""
+    rng, counts = np.random.default_rng(0), np.bincount(labels)
+    people = rng.permutation(len(counts))
+    if most_rows:
+        people = people[: max(100, int(np.searchsorted(np.cumsum(counts[people]), 2 * most_rows)))]
+    people = people[np.argsort(counts[people], kind="stable")]
+    return [np.sort(people[0::2]), np.sort(people[1::2])]
+
+
+def tune(
+    features: np.ndarray,
+    identities: Sequence[Any] | np.ndarray,
+    *,
+    fpir: float = DEFAULT_FPIR,
+    min_images: int | None = None,
+) -> dict[str, Any]:
+    """Choose the lowest FNIR on half of the identities, and report it on the other half beside baselines.
+
+    A tie goes to the smaller gallery, then to the simpler method. Each half is cut to about 40,000 vectors.
+    """
+    features, _, labels = labelled(features, identities)
+    choosing, reporting = halves(labels, _TUNING_ROWS)
+    tried, splits = candidates(), [split(labels, seed, min_images, choosing) for seed in range(3)]
+    if min(len(chosen.non_mates) for chosen in splits) * fpir < 1:
+        raise UserError(
+            f"Half of the identities give only {min(len(chosen.non_mates) for chosen in splits):,} non-mate probes, too "
+            f"few for an FPIR of {fpir:g}. Give more data, or a higher --fpir."
+        )
+    scores = _compare(features, labels, splits, tried, fpir)
+    best = min(range(len(tried)), key=lambda at: (round(scores[at]["fnir"], 9), scores[at]["vectors_per_identity"]))
+    shown = list(dict.fromkeys([tried[best], Sampling(), Sampling("sgl"), Sampling("raw")]))
+    held_out = _compare(features, labels, [split(labels, s, min_images, reporting) for s in range(SPLITS)], shown, fpir)
+    sizes = {"tuning_identities": len(choosing), "reporting_identities": len(reporting), "candidates": len(tried)}
+    return {
+        **asdict(tried[best]),
+        "fnir": held_out[0]["fnir"],
+        "tuning_fnir": scores[best]["fnir"],
+        **sizes,
+        "held_out": held_out,
+    }

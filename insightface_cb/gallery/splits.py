@@ -1,0 +1,69 @@
+"""The paper's protocol: who is enrolled, with which images, and who is a stranger."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from insightface_cb.errors import UserError
+
+_SHARE = 0.8
+
+
+@dataclass(frozen=True)
+class Split:
+    """Rows of a labelled set. `gallery_labels` are the labels that the gallery is told, which may be wrong."""
+
+    gallery: np.ndarray
+    gallery_labels: np.ndarray
+    mates: np.ndarray
+    non_mates: np.ndarray
+
+
+def _places(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Each row's place in a random order of its identity's rows."""
+    order, places = np.lexsort((rng.random(len(labels)), labels)), np.empty(len(labels), np.int64)
+    places[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return places
+
+
+def split(labels: np.ndarray, seed: int, min_images: int | None = None, among: np.ndarray | None = None) -> Split:
+    """80% of the identities are mates, or else those with more than `min_images` images.
+
+    80% of a mate's images are enrolled, at least one. Only the identities in `among` take part, if it is given.
+    """
+    rng, counts = np.random.default_rng([seed, 0]), np.bincount(labels)
+    people = np.flatnonzero(counts) if among is None else among
+    chosen = (
+        rng.permutation(people)[: int(_SHARE * len(people))]
+        if min_images is None
+        else people[counts[people] > min_images]
+    )
+    present, mate = np.isin(labels, people), np.isin(labels, chosen)
+    enrolled = mate & (_places(labels, rng) < np.maximum(1, (_SHARE * counts + 1e-9).astype(int))[labels])
+    result = Split(
+        np.flatnonzero(enrolled), labels[enrolled], np.flatnonzero(mate & ~enrolled), np.flatnonzero(present & ~mate)
+    )
+    if not (len(result.mates) and len(result.non_mates)):
+        raise UserError(
+            f"A split of these {len(people):,} identities has no {'non-mate' if len(result.mates) else 'mate'} probes: "
+            f"they have {counts[people].min()} to {counts[people].max()} images each. "
+            "Give more data, or a --min-images that some pass and some do not."
+        )
+    return result
+
+
+def with_wrong_labels(clean: Split, labels: np.ndarray, share: float, seed: int) -> Split:
+    """Fill that share of the gallery's slots with non-mates' photos, which stop being probes.
+
+    Their other photos stay among the probes, so non-mates with a single photo are left out. At most half of a person's
+    photos are used; where those are too few, a photo fills several slots. A larger share extends a smaller one.
+    """
+    rng = np.random.default_rng([seed, 1])
+    strangers = clean.non_mates[np.bincount(labels)[labels[clean.non_mates]] >= 2]
+    if not len(strangers):
+        raise UserError("Wrong labels need non-mates with at least two images, and there are none. Raise --min-images.")
+    spare = _places(labels[strangers], rng) < np.bincount(labels)[labels[strangers]] // 2
+    slots = rng.permutation(len(clean.gallery))[: round(share * len(clean.gallery))]
+    gallery = clean.gallery.copy()
+    gallery[slots] = np.resize(rng.permutation(strangers[spare]), len(slots))
+    return replace(clean, gallery=gallery, non_mates=np.setdiff1d(strangers, gallery[slots]))

@@ -1,0 +1,97 @@
+"""1:1 verification: LFW's 10-fold accuracy, and the true accept rate at a false accept rate."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from insightface_cb.errors import UserError
+
+FOLDS = 10
+THRESHOLDS = np.arange(0, 4, 0.01)
+
+
+@dataclass(frozen=True)
+class TenFold:
+    correct: np.ndarray  # for each pair, under the threshold chosen without its fold
+    by_fold: np.ndarray  # each fold's accuracy, 0…1
+
+    @property
+    def accuracy(self) -> float:
+        return float(100 * self.by_fold.mean())
+
+    @property
+    def std(self) -> float:
+        return float(100 * self.by_fold.std())
+
+
+def assign_folds(same: np.ndarray) -> np.ndarray:
+    """Ten consecutive folds. A list with all of one kind first, like CALFW's, is cut within each kind instead."""
+
+    def consecutive(count: int) -> np.ndarray:
+        return np.repeat(np.arange(FOLDS), count // FOLDS + (np.arange(FOLDS) < count % FOLDS))
+
+    changes = np.flatnonzero(same[1:] != same[:-1]) + 1
+    if len(changes) == 1 and min(changes[0], len(same) - changes[0]) >= FOLDS:
+        return np.concatenate([consecutive(changes[0]), consecutive(len(same) - changes[0])])
+    return consecutive(len(same))
+
+
+def check_pairs(same: np.ndarray, source: object = "The list") -> None:
+    if len(same) and (same.all() or not same.any()):
+        kind = "same-person" if same.all() else "different-person"
+        raise UserError(f"{source} has only one kind of pair: all {len(same):,} are {kind} pairs. Give both kinds.")
+    if len(same) < FOLDS:
+        raise UserError(f"{source} has {len(same)} pairs, too few for {FOLDS} folds. Give at least {FOLDS}.")
+
+
+def ten_fold(distances: np.ndarray, same: np.ndarray) -> TenFold:
+    """InsightFace's protocol on squared distances between unit vectors.
+
+    A pair is "same" strictly below the threshold. Each fold takes the most accurate of 0, 0.01 … 3.99 on the other
+    nine, and the smallest on a tie.
+    """
+    same = np.asarray(same, bool)
+    check_pairs(same)
+    if not np.isfinite(distances).all():
+        raise UserError(
+            f"The distance of pair {np.argmin(np.isfinite(distances)) + 1} is not finite. Check the vectors."
+        )
+    folds, width = assign_folds(same), len(THRESHOLDS) + 1
+    accepted_from = np.searchsorted(THRESHOLDS, distances, side="right")
+    gains = np.bincount(folds * width + accepted_from, np.where(same, 1, -1), FOLDS * width)
+    gains = gains.reshape(FOLDS, width).cumsum(axis=1)[:, :-1]  # right answers, less those at "reject everything"
+    best = (gains.sum(axis=0) - gains).argmax(axis=1)
+    correct = (accepted_from <= best[folds]) == same
+    return TenFold(correct, np.bincount(folds, correct) / np.bincount(folds))
+
+
+def allowed_errors(rate: float, trials: int) -> int | None:
+    """How many false accepts keep to `rate`. None if the trials are too few to resolve it: even one would pass it."""
+    return int(rate * trials + 1e-9) or None
+
+
+@dataclass(frozen=True)
+class Roc:
+    """For each genuine pair, how many impostor pairs score at least as high. A tie counts against the genuine pair."""
+
+    false_accepts: np.ndarray
+    impostors: int
+    max_far: float = 1.0  # the counts are exact up to this rate
+
+    @classmethod
+    def from_scores(cls, genuine: np.ndarray, impostor: np.ndarray) -> "Roc":
+        return cls(len(impostor) - np.searchsorted(np.sort(impostor), genuine, side="left"), len(impostor))
+
+    def accepted(self, far: float) -> np.ndarray | None:
+        """Which genuine pairs pass the loosest threshold whose FAR is at most `far`. Never interpolated."""
+        allowed = allowed_errors(far, self.impostors)
+        return None if allowed is None or far > self.max_far else self.false_accepts <= allowed
+
+    def tar(self, far: float) -> float | None:
+        accepted = self.accepted(far)
+        return None if accepted is None else float(100 * accepted.mean())
+
+    def curve(self) -> np.ndarray:
+        """Rows of (FAR, TAR in %), over the rates that the data resolve."""
+        points = [(far, self.tar(far)) for far in np.logspace(-8, 0, 65).tolist()]
+        return np.array([point for point in points if point[1] is not None]).reshape(-1, 2)

@@ -1,0 +1,76 @@
+"""What a recipe's `results.json` holds. Everything else that it writes is made from this."""
+
+from typing import TypedDict
+
+
+class Cell(TypedDict, total=False):
+    value: float
+    std: float  # over seeds or splits
+    paper: float
+    status: str  # why there is no value: "missing" or "unresolved"
+
+
+class Column(TypedDict):
+    key: str
+    title: str
+    digits: int
+
+
+class Row(TypedDict):
+    labels: list[str]
+    cells: dict[str, Cell]
+
+
+class Table(TypedDict):
+    title: str
+    labels: list[str]
+    columns: list[Column]
+    rows: list[Row]
+
+
+class Verdict(TypedDict):
+    claim: str
+    verdict: str
+    difference: float | None  # in the claim's favour when positive
+    low: float | None
+    high: float | None
+    digits: int
+    covers: str
+
+
+class Series(TypedDict, total=False):
+    label: str
+    x: list[float]  # none for a level line
+    y: list[float]
+    z: list[float]  # a heat map's values, or a scatter's classes
+    error: list[float]
+    style: str  # "points", "line", "dashed" or "dotted"
+
+
+class Panel(TypedDict, total=False):
+    kind: str  # "lines", "scatter" or "heatmap"
+    title: str
+    x: str
+    y: str
+    log: str  # the axes that are logarithmic, such as "xy"
+    series: list[Series]
+
+
+class Figure(TypedDict, total=False):
+    name: str
+    title: str
+    panels: list[Panel]
+    image: str  # a PNG in base64, in place of panels
+
+
+class Results(TypedDict):
+    recipe: str
+    title: str
+    stand_in: bool
+    data: str
+    notes: list[str]
+    differences: list[str]  # from the paper's settings
+    tables: list[Table]
+    claims: list[Verdict]
+    figures: list[Figure]
+    provenance: dict[str, str]

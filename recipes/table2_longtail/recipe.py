@@ -1,0 +1,44 @@
+"""Table 2 and Figure 3 of the class-balanced paper."""
+
+from insightface_cb.experiments import (
+    LOSSES,
+    PAIR_SETS,
+    Claim,
+    Curves,
+    Experiment,
+    Layout,
+    Settings,
+    Tail,
+    Trained,
+    TrainingRecipe,
+)
+
+
+def design(s: Settings) -> tuple[list[Trained], list[Claim]]:
+    rows, claims = [], []
+    for paper_network, network in s.each_network():
+        for loss, loss_name in LOSSES.items():
+            tail, uniform = (f"{paper_network}/{loss}/{shape}" for shape in ("long-tail", "uniform"))
+            for key, name in ((tail, "Long-tail"), (uniform, "Uniform")):
+                data = Tail(s.identities, s.images, s.min_images, uniform=key == uniform)
+                labels, baseline = (
+                    {"Network": network, "Loss": loss_name, "Dataset": name},
+                    tail if key == uniform else None,
+                )
+                rows.append(
+                    Trained(key=key, labels=labels, baseline=baseline, experiments=[Experiment(data, network, loss)])
+                )
+            claims.append(Claim(f"Uniform beats Long-tail: {network}, {loss_name}", "avg", uniform, tail))
+            if loss == "arcface":
+                claims.append(Claim(f"Uniform ends at a lower ArcFace loss: {network}", "loss", tail, uniform))
+    return rows, claims
+
+
+RECIPE = TrainingRecipe(
+    title="Table 2: a long-tailed against a uniform training set",
+    needs="a corpus; LFW, CALFW, CPLFW, CFP, AgeDB",
+    paper=Settings(networks=("r18", "mobilenetv2"), images=500_000, identities=10_000, min_images=90),
+    design=design,
+    tables=[Layout("Table 2: accuracy (%)", [*PAIR_SETS, "avg", "gain"])],
+    figures=[Curves("figure3", "Figure 3: training loss", [("loss", "step", "loss", "")], by="Loss")],
+)

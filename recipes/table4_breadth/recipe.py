@@ -1,0 +1,38 @@
+"""Table 4 and Figure 5 of the class-balanced paper."""
+
+from itertools import pairwise
+
+from insightface_cb.experiments import Claim, Experiment, Layout, Settings, Sweep, Trained, TrainingRecipe
+from insightface_cb.specs import Balanced
+
+PEAK = 12  # the depth at which the paper's accuracy is highest
+
+
+def design(s: Settings) -> tuple[list[Trained], list[Claim]]:
+    depths, rows = sorted(s.depths, reverse=True), []
+    for depth in depths:
+        breadth = round(s.images / depth)
+        experiment = Experiment(Balanced(breadth, depth, s.min_images), s.network, "arcface")
+        labels = {"Breadth": f"{breadth:,}", "Depth": str(depth)}
+        rows.append(Trained(key=str(depth), labels=labels, at={"breadth": breadth}, experiments=[experiment]))
+    deepest, shallowest = depths[0], depths[-1]
+    steps = [(deep, broad) for deep, broad in pairwise(depths) if broad >= PEAK]
+    steps += [(deepest, shallowest)] * (deepest > shallowest and (deepest, shallowest) not in steps)
+    claims = [
+        Claim(f"Breadth helps: depth {broad} beats {deep}", "avg", str(broad), str(deep)) for deep, broad in steps
+    ]
+    if PEAK in depths and shallowest < PEAK:
+        claims.append(
+            Claim(f"Too little depth hurts: depth {PEAK} beats {shallowest}", "avg", str(PEAK), str(shallowest))
+        )
+    return rows, claims
+
+
+RECIPE = TrainingRecipe(
+    title="Table 4: breadth against depth at one number of images",
+    needs="a corpus; LFW, CALFW, CPLFW",
+    paper=Settings(networks=("r34",), images=500_000, depths=(100, 50, 25, 16, 12, 10, 8), min_images=60),
+    design=design,
+    tables=[Layout("Table 4: accuracy (%) with ArcFace", ["lfw", "calfw", "cplfw", "avg", "loss"])],
+    figures=[Sweep("figure5", "Figure 5: mean accuracy and final loss against breadth", "breadth", ["avg", "loss"])],
+)

@@ -1,0 +1,33 @@
+"""Table 7 of the class-balanced paper. MS1M is left out, as RFW is drawn from it."""
+
+from insightface_cb.experiments import (
+    DATASETS,
+    LOSSES,
+    RFW,
+    Claim,
+    Experiment,
+    Layout,
+    Settings,
+    Trained,
+    TrainingRecipe,
+    fairness_claims,
+)
+
+
+def design(s: Settings) -> tuple[list[Trained], list[Claim]]:
+    rows, claims = [], []
+    for loss, loss_name in LOSSES.items():
+        for data in ("casia", "cbface"):
+            labels = {"Loss": loss_name, "Dataset": DATASETS[data]}
+            rows.append(Trained(key=f"{loss}/{data}", labels=labels, experiments=[Experiment(data, s.network, loss)]))
+        claims += fairness_claims(f"BUPT-CBFace against CASIA-WebFace, {loss_name}", f"{loss}/cbface", f"{loss}/casia")
+    return rows, claims
+
+
+RECIPE = TrainingRecipe(
+    title="Table 7: RFW after training on CASIA-WebFace and on BUPT-CBFace",
+    needs="casia, cbface; RFW",
+    paper=Settings(networks=("r50",)),
+    design=design,
+    tables=[Layout("Table 7: accuracy (%)", [*RFW, "rfw_std"])],
+)

@@ -1,0 +1,5 @@
+#!/usr/bin/env bash
+# Sets up .venv on first use, then runs the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."
+exec bash tools/python.sh -m pytest --numprocesses 2 --dist loadgroup "$@"
