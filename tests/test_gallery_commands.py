@@ -137,7 +137,8 @@ def test_bad_vectors_are_refused_by_row_or_file(people, cli):
 def test_a_killed_change_leaves_the_old_gallery_whole(people, cli, command):
     cli("gallery", "build", part(people, "all", slice(None)), "g")
     before = contents("g")
-    code = f"import os, {folder.__name__} as f; from insightface_cb.cli import main; f._report = lambda *_: os._exit(9); main()"
+    code = f"import os, {folder.__name__} as f; f._report = lambda *_: os._exit(9)"
+    code += "; import insightface_cb.cli as m; m.main()"
     assert subprocess.run([sys.executable, "-c", code, "gallery", *command]).returncode == 9
     assert contents("g") == before
     cli("gallery", *command)

@@ -2,6 +2,7 @@ import os
 import pickle
 import struct
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import brute_force
@@ -61,7 +62,7 @@ def test_a_damaged_bin_raises_nothing_but_our_error(protocol, changes):
 @pytest.fixture
 def lfw(own_crops):
     people = sorted(path.name for path in own_crops.iterdir())
-    lines = [line for a, b in zip(people[:10], people[1:11], strict=True) for line in (f"{a}\t1\t2", f"{a}\t3\t{b}\t4")]
+    lines = [line for a, b in pairwise(people[:11]) for line in (f"{a}\t1\t2", f"{a}\t3\t{b}\t4")]
     Path("pairs.txt").write_text("\n".join(["10\t1", *lines]))
     return lines
 

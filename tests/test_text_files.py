@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import rows_of
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -116,8 +117,7 @@ def test_any_name_survives_our_csv_and_is_no_formula_in_it(people):
     rows = [(name, f"{at}.jpg") for at, name in enumerate(people)]
     Manifest.from_rows(rows, Path()).write(Path("m.csv"))
     assert list(read_manifest(Path("m.csv")).rows()) == rows
-    for line in Path("m.csv").read_text().splitlines():
-        assert line.lstrip('"')[0] not in "=@"
+    assert not any(row["identity"].startswith(("=", "@")) for row in rows_of("m.csv"))
     assert text.shield("-cmd|x")[0] == text.shield("+A1")[0] == "'"
 
 

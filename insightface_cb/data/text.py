@@ -136,7 +136,7 @@ def _layout(path: Path, expected: str, parse: Callable[[list[str]], object], col
         ]
     headers = [(index, separator, fields) for index, separator, fields in splits if _positions(fields, columns)]
     if headers:
-        index, separator, fields = max((h for h in headers if h[0] == headers[0][0]), key=lambda h: len(h[2]))
+        index, separator, fields = min(headers, key=lambda h: (h[0], h[1] == " ", -len(h[2])))
         return _Layout(index + 1, separator, fields, _positions(fields, columns))
     for index, line in enumerate(head):
         if line.lstrip().startswith("#") or not line.strip(" \t\r\n,;|"):

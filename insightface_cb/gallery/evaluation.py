@@ -149,7 +149,7 @@ def tune(
     fpir: float = DEFAULT_FPIR,
     min_images: int | None = None,
 ) -> dict[str, Any]:
-    """Choose the lowest FNIR on half of the identities, and report it on the other half beside baselines.
+    """Choose the lowest FNIR on half of the identities, and report it on the other half.
 
     A tie goes to the smaller gallery, then to the simpler method. Each half is cut to about 40,000 vectors.
     """
@@ -158,8 +158,8 @@ def tune(
     tried, splits = candidates(), [split(labels, seed, min_images, choosing) for seed in range(3)]
     if min(len(chosen.non_mates) for chosen in splits) * fpir < 1:
         raise UserError(
-            f"Half of the identities give only {min(len(chosen.non_mates) for chosen in splits):,} non-mate probes, too "
-            f"few for an FPIR of {fpir:g}. Give more data, or a higher --fpir."
+            f"Half of the identities give only {min(len(chosen.non_mates) for chosen in splits):,} non-mate probes, "
+            f"too few for an FPIR of {fpir:g}. Give more data, or a higher --fpir."
         )
     scores = _compare(features, labels, splits, tried, fpir)
     best = min(range(len(tried)), key=lambda at: (round(scores[at]["fnir"], 9), scores[at]["vectors_per_identity"]))

@@ -162,4 +162,4 @@ def as_csv(results: Results) -> bytes:
                 record.update({f"{key}_paper": cell["paper"]} if "paper" in cell else {})
             records.append(record)
     header, data = list(dict.fromkeys(key for record in records for key in record)), " ".join(heading(results))
-    return csv_bytes([*header, "data"], ([*(record.get(key, "") for key in header), data] for record in records))
+    return csv_bytes([*header, "note"], ([*(record.get(key, "") for key in header), data] for record in records))
