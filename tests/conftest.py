@@ -54,8 +54,8 @@ class Cli:
         """The one error message."""
         code = main(list(map(str, arguments)))
         out, err = self.capture.readouterr()
-        assert (code, out, err.count("error: ")) == (1, "", 1), err
-        return err[err.index("error: ") :]
+        assert (code, out, f"\n{err}".count("\nerror: ")) == (1, "", 1), err
+        return f"\n{err}".partition("\nerror: ")[2]
 
 
 @pytest.fixture

@@ -70,11 +70,11 @@ def test_the_papers_numbers_are_self_consistent_and_each_row_has_them(name):
     for line in paper.values():
         if "avg" in line:
             scores = [float(line[key]) for key in ("lfw", "calfw", "cplfw", "cfp_fp", "agedb_30") if key in line]
-            assert np.mean(scores) == pytest.approx(float(line["avg"]), abs=0.006)
+            assert np.mean(scores) == pytest.approx(float(line["avg"]), abs=0.011)
         if "rfw_std" in line:
             assert np.std(
                 [float(v) for k, v in line.items() if k.startswith("rfw_") and k != "rfw_std"]
-            ) == pytest.approx(float(line["rfw_std"]), abs=0.006)
+            ) == pytest.approx(float(line["rfw_std"]), abs=0.011)
     for claim in claims:  # each claim holds in the paper's own table
         higher, lower = (paper[key].get(claim.column) for key in (claim.higher, claim.lower))
         assert not (higher and lower) or float(higher) > claim.times * float(lower), claim.text

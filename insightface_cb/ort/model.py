@@ -7,6 +7,7 @@ from google.protobuf.message import DecodeError
 
 from insightface_cb.errors import UserError
 from insightface_cb.ort import session
+from insightface_cb.ort.prelu import as_convolutions
 from insightface_cb.specs import CROP
 
 _CPU_BATCH = 4  # larger batches fall out of the cache
@@ -39,7 +40,9 @@ class OnnxModel:
         try:
             model = onnx.load_model_from_string(content)
             external = any(tensor.external_data for tensor in model.graph.initializer)
-            self._session = session(name if external else content, threads, gpu)
+            if gpu is None and not external and model.ir_version > 3:  # older ones must list their weights as inputs
+                as_convolutions(model.graph)
+            self._session = session(name if external else model.SerializeToString(), threads, gpu)
         except Exception as error:  # onnxruntime's errors share no narrower class
             reason = "it is cut off or another kind of file" if isinstance(error, DecodeError) else error
             raise UserError(f"{name} is not an ONNX model that can run here ({reason}). Export it again.") from None

@@ -99,7 +99,8 @@ class Cluster:
         try:
             jobs = executor.submit_array([_Job(task, self.on_cpu) for task in tasks])
         except submitit.core.utils.FailedJobError as error:
-            raise UserError(f"Slurm refused the jobs: {str(error).strip()}. See --slurm-option.") from None
+            why = str(error).strip().rpartition("error: ")[2]
+            raise UserError(f"Slurm refused the jobs: {why}. Check --slurm and --slurm-option.") from None
         note(f"sent {len(jobs)} tasks to Slurm as job {jobs[0].job_id.partition('_')[0]}; logs are in {self.logs}")
         return list(jobs)
 
