@@ -25,6 +25,15 @@ def has_cuda_build() -> bool:
     return any("-cu" in name for name in builds)
 
 
+def check_driver() -> None:
+    """The CUDA build does not even import without a driver."""
+    if has_cuda_build() and not hardware.loads("libcuda.so.1"):
+        raise UserError(
+            "This environment has MXNet's CUDA build, which needs an NVIDIA driver, and there is none. Install the "
+            "driver, or change to the CPU build: set up with INSIGHTFACE_CB_BUILD=cpu."
+        )
+
+
 def _obstacle(found: list[hardware.Gpu], numbers: list[int]) -> str:
     """Why these GPUs cannot be used, if they cannot."""
     if not found:

@@ -128,7 +128,7 @@ def _listing(folder: Path) -> Iterator[str]:
         links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
         prefix = os.path.relpath(parent, folder)
         for name in names + links:
-            if name not in LITTER and name != MARKER:
+            if name not in LITTER and name != MARKER and not (name[0] == "." and name.endswith(".partial")):
                 yield name if prefix == "." else f"{prefix}/{name}"
 
 

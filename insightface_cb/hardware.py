@@ -5,6 +5,7 @@ The set-up script imports this module before anything is installed, so it keeps 
 
 from __future__ import annotations
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -34,6 +35,16 @@ class Gpu:
 def cores() -> int:
     """The cores that this process may use, which under Slurm are fewer than the machine's."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def loads(*libraries: str) -> bool:
+    """Whether the system has these shared libraries."""
+    try:
+        for library in libraries:
+            ctypes.CDLL(library)
+    except OSError:
+        return False
+    return True
 
 
 def _query(fields: str) -> list[list[str]]:

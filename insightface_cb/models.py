@@ -65,7 +65,7 @@ class Mirrored:
 
     @property
     def fingerprint(self) -> str:
-        return self.model.fingerprint
+        return f"{self.model.fingerprint}+mirror"
 
     def __call__(self, crops: np.ndarray) -> np.ndarray:
         both = self.model(np.concatenate([crops, crops[:, :, ::-1]]))

@@ -66,6 +66,13 @@ def test_devices_that_are_refused(machine, gpus, builds, wanted, message):
         devices.choose_devices(wanted)
 
 
+def test_the_cuda_build_without_a_driver_stops_a_recipe_before_any_work(machine, cli, monkeypatch):
+    machine([], "mxnet-cu112")
+    monkeypatch.setattr(devices.hardware, "loads", lambda _: False)
+    assert "needs an NVIDIA driver" in cli.fails("run", "table4_breadth")
+    assert not Path("results").exists()
+
+
 def test_a_paper_sized_run_does_not_start_on_a_cpu(pack, cli):
     assert "about to start on a CPU" in cli.fails("train", pack, "out", "--steps", 68_000)
     assert not Path("out").exists()

@@ -123,7 +123,8 @@ def test_the_trained_the_saved_and_the_exported_network_agree(rng, name, cli):
         np.testing.assert_allclose(found, expected[:count], **tolerance)
     exported = models.open_model("model.onnx", mirror=False)
     np.testing.assert_allclose(exported(crops), expected, **tolerance)
-    assert exported.fingerprint == models.open_model("model").fingerprint
+    assert exported.fingerprint == models.open_model("model", mirror=False).fingerprint
+    assert exported.fingerprint != models.open_model("model").fingerprint
 
 
 def test_an_export_tells_insightfaces_loader_to_feed_it_pixels(trained, cli):

@@ -68,7 +68,10 @@ def test_a_folder_as_people_have_it(own_crops, cli, tmp_path):
     (own_crops / "Person_C").rename(tmp_path / "moved")
     (own_crops / "Person_C").symlink_to(tmp_path / "moved")
     (own_crops / "Person_D" / "loop").symlink_to(own_crops)
-    assert cli("pack", f"{own_crops}/", "out/") == clean
+    assert cli("pack", f"{own_crops}/", own_crops / "pack") == clean
+    (own_crops / "pack" / "figure.png").write_bytes(b"")
+    assert cli("stats", own_crops) == clean
+    assert "inside" in cli.fails("align", own_crops, own_crops / "aligned")
 
 
 def test_a_pack_keeps_names_bytes_and_its_choice(crops, cli):

@@ -43,7 +43,12 @@ def test_a_balanced_subset_is_exact_and_ignores_row_order(counts, breadth, depth
 
 
 def test_the_choice_for_a_seed_never_changes():
-    assert list(sample(corpus([9] * 9), Balanced(2, 2), seed=0).iter_paths()) == ['p1/1.jpg', 'p1/7.jpg', 'p8/6.jpg', 'p8/8.jpg']
+    assert list(sample(corpus([9] * 9), Balanced(2, 2), seed=0).iter_paths()) == [
+        "p1/1.jpg",
+        "p1/7.jpg",
+        "p8/6.jpg",
+        "p8/8.jpg",
+    ]
 
 
 def test_every_image_is_equally_likely():

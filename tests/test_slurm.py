@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from helpers import free_ports, wait_for, write_bin
 
+from insightface_cb.cli import main
 from insightface_cb.data import runs
 
 pytestmark = pytest.mark.xdist_group("slurm")
@@ -35,6 +36,7 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 ReturnToService=2
+KillWait=5
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2
 PartitionName=requeued Nodes=ALL Default=YES PriorityTier=1
 PartitionName=cancelled Nodes=ALL PriorityTier=1 PreemptMode=CANCEL
@@ -69,31 +71,30 @@ def cluster(tmp_path_factory):
                 daemon.wait()
 
 
-@pytest.mark.parametrize("partition", ["requeued", "cancelled"])
-def test_a_preempted_table_comes_out_as_it_does_here(cluster, crops, spawn, partition):
-    write_bin(Path("bench/lfw.bin"))
-    command = (
-        "run",
-        "table4_breadth",
-        "--corpus",
-        crops,
-        "--benchmarks",
-        "bench",
-        "--network",
-        "tiny",
-        "--min-images",
-        0,
-    )
-    command += ("--images", 40, "--depths", 5, "--epochs", 30, "--batch-size", 8)
+@pytest.fixture(scope="module")
+def table(crops, tmp_path_factory):
+    """A recipe's command, and the table that it gives without Slurm."""
+    folder = tmp_path_factory.mktemp("here")
+    write_bin(folder / "bench/lfw.bin")
+    command = ["run", "table4_breadth", f"--corpus={crops}", f"--benchmarks={folder}/bench", "--network=tiny"]
+    command += ["--min-images=0", "--images=40", "--depths=5", "--epochs=20", "--batch-size=8"]
+    assert main([*command, f"--store={folder}/store", f"--out={folder}/out"]) == 0
+    return command, (folder / "out/table.csv").read_text()
+
+
+@pytest.mark.parametrize(("partition", "preempted"), [("requeued", True), ("cancelled", True), ("requeued", False)])
+def test_an_interrupted_table_comes_out_as_it_does_here(cluster, table, spawn, partition, preempted):
     store = Path("a b;$(touch ran)")
-    driver = spawn(*command, "--slurm", partition, "--store", store, "--out", "there")
+    driver = spawn(*table[0], "--slurm", partition, "--store", store, "--out", "there")
     wait_for(lambda: list(store.glob(f"models/*/{runs.RECORD}")) or driver.poll() is not None)
-    slurm("sbatch", "--partition=urgent", "--cpus-per-task=2", "--wait", "--wrap=true")
+    if preempted:
+        slurm("sbatch", "--partition=urgent", "--cpus-per-task=2", "--wait", "--wrap=true")
+    else:  # the warning before the time limit
+        slurm("scancel", "--signal=USR2", *(line for line in slurm("squeue", "-hro%i").split() if line.endswith("_0")))
     error = driver.communicate(timeout=200)[1]
     assert driver.returncode == 0, error
     assert "resuming" in "".join(log.read_text() for log in store.glob("slurm/*.err"))
-    assert spawn(*command, "--out", "here").wait(120) == 0
-    assert Path("there/table.csv").read_text() == Path("here/table.csv").read_text()
+    assert Path("there/table.csv").read_text() == table[1]
     assert not Path("ran").exists()
 
 

@@ -6,7 +6,6 @@ MXNet build, and INSIGHTFACE_CB_VENV the environment's place.
 
 from __future__ import annotations
 
-import ctypes
 import fcntl
 import hashlib
 import os
@@ -32,15 +31,6 @@ def say(message: str) -> None:
 
 def fail(message: str) -> NoReturn:
     sys.exit(f"error: {message}")
-
-
-def loads(*libraries: str) -> bool:
-    try:
-        for library in libraries:
-            ctypes.CDLL(library)
-    except OSError:
-        return False
-    return True
 
 
 def choose_build(installed: str | None) -> str:
@@ -107,6 +97,8 @@ def install(pins: str) -> None:
 def prepare() -> None:
     if (platform.system(), platform.machine()) not in (("Linux", "x86_64"), ("Linux", "aarch64")):
         fail("The set-up is for Linux on x86-64 or ARM. Use WSL, or a Linux container.")
+    if not STAMP.exists() and (VENV / "bin" / "insightface-cb").exists():
+        return  # the user's own installation
     VENV.parent.mkdir(parents=True, exist_ok=True)
     with open(f"{VENV}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -115,7 +107,7 @@ def prepare() -> None:
         # The headless OpenCV works everywhere, so it stays too. Nodes of a cluster often lack what its login node has.
         opencv = (
             "display"
-            if build == "cpu" and "headless" not in had and loads("libGL.so.1", "libgthread-2.0.so.0")
+            if build == "cpu" and "headless" not in had and hardware.loads("libGL.so.1", "libgthread-2.0.so.0")
             else "headless"
         )
         pins = requirements(build, opencv == "display")

@@ -9,11 +9,12 @@ import numpy as np
 from insightface_cb.data.crops import Detector
 from insightface_cb.data.embeddings import Embedder
 from insightface_cb.data.sources import visible
+from insightface_cb.data.text import is_image
 
 # What the store keeps of a test. "curve:NAME" is rows of (x, y). Any other key is a table's column: a value for each
 # test item, whose mean is the score. An empty one could not be resolved.
 Scores = dict[str, np.ndarray]
-_DEPTH, _CROWD = 4, 64
+_DEPTH, _CROWD = 4, 200
 
 
 class Benchmark(Protocol):
@@ -30,15 +31,16 @@ class Benchmark(Protocol):
 
 
 def nearby(folder: Path, depth: int = _DEPTH) -> Iterator[Path]:
-    """The folders and files below `folder`, shallowest first, but for crowds of images and of identity folders."""
+    """The folders and files below `folder`, shallowest first, but for images and crowds of identity folders."""
     level = [folder]
     for _ in range(depth + 1):
         below: list[Path] = []
         for parent in level:
             entries = visible(parent)
             folders = [Path(entry.path) for entry in entries if entry.is_dir()]
-            if len(entries) < 10 * _CROWD:
-                yield from (Path(entry.path) for entry in entries if not entry.is_dir())
+            files = [entry.path for entry in entries if not (is_image(entry.name) or entry.is_dir())]
+            if len(files) <= 10 * _CROWD:
+                yield from map(Path, files)
             if len(folders) <= _CROWD:
                 yield from folders
                 below += folders

@@ -54,6 +54,10 @@ def check(args: Namespace) -> Answer:
 
 def align(args: Namespace) -> Answer:
     check_replaceable(args.out, "crops", [args.source])
+    if args.out.resolve().is_relative_to(args.source.resolve()):
+        raise UserError(
+            f"{args.out} lies inside {args.source}, where its crops would count as photos. Write beside it."
+        )
     counts = align_source(source_of(args, unlabelled=True), args.out, models.detect)
     return counts, f"{counts['aligned']:,} crops are in {args.out}; {counts['failed']:,} images failed"
 

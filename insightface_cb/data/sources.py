@@ -15,7 +15,7 @@ from insightface_cb.data.landmarks import as_points, with_landmarks
 from insightface_cb.data.manifest import Manifest, read_manifest, without_repeats
 from insightface_cb.data.packs import read_labels
 from insightface_cb.errors import UserError, some
-from insightface_cb.files import read_record
+from insightface_cb.files import MARKER, read_record
 
 
 def open_source(
@@ -87,6 +87,11 @@ def visible(folder: Path | str) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: entry.name)
 
 
+def _is_other_output(folder: os.DirEntry[str]) -> bool:
+    """A model or a gallery that was written among the identity folders is no identity."""
+    return read_record(Path(folder.path, MARKER)).get("format") not in (None, "insightface_cb/crops")
+
+
 def walk_images(folder: Path | str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
     """The relative path of every image below `folder`. Links are followed, but not back to a folder above."""
     above |= {os.path.realpath(folder)}
@@ -94,12 +99,12 @@ def walk_images(folder: Path | str, prefix: str = "", above: frozenset[str] = fr
         if not entry.is_dir():
             if text.is_image(entry.name):
                 yield prefix + entry.name
-        elif not (entry.is_symlink() and os.path.realpath(entry.path) in above):
+        elif not (_is_other_output(entry) or (entry.is_symlink() and os.path.realpath(entry.path) in above)):
             yield from walk_images(entry.path, f"{prefix}{entry.name}/", above)
 
 
 def _read_folder(folder: Path, unlabelled: bool) -> Manifest:
-    folders = [entry for entry in visible(folder) if entry.is_dir()]
+    folders = [entry for entry in visible(folder) if entry.is_dir() and not _is_other_output(entry)]
     if [entry.name for entry in folders] == ["images"] and any(entry.is_dir() for entry in visible(folders[0].path)):
         folder = folder / "images"
     manifest = Manifest.from_rows(((p[: max(p.find("/"), 0)], p) for p in walk_images(folder)), folder)

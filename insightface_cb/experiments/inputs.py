@@ -150,8 +150,11 @@ class Inputs:
                 f"{name}: {len(named):,} people are in {', '.join(comparable)} by name; {len(listed | named):,} "
                 "are left out in all. Names miss other spellings, which `insightface-cb overlap` finds."
             )
-        if unchecked := [test for test in scored if test not in comparable]:
-            self.notes.append(f"{name}: overlap not checked with {', '.join(unchecked)}, as names are missing.")
+        unchecked = [test for test in scored if test not in comparable]
+        if unchecked or not comparable:
+            self.notes.append(
+                f"{name}: overlap not checked with {', '.join(unchecked) or 'any test set'}, as names are missing."
+            )
         return Corpus(name, path, manifest, fingerprint(manifest), frozenset(listed | named))
 
     @cached_property

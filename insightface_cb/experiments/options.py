@@ -41,7 +41,7 @@ class Settings:
         if len(set(networks)) < len(networks) or "r100" in networks:
             networks = ("tiny", "tiny2", "tiny3")[: len(networks)]
         sizes: dict[str, Any] = {"images": 1200, "identities": 24 * bool(self.identities)}
-        return replace(self, networks=networks, epochs=8, batch_size=32, scale=16.0, **sizes)
+        return replace(self, networks=networks, epochs=6, batch_size=32, scale=16.0, **sizes)
 
     def changed(self, choices: dict[str, Any]) -> "Settings":
         for name in (name for name in _SIZES if name in choices and not getattr(self, name)):

@@ -130,6 +130,8 @@ class TrainingRecipe(Recipe):
 
     def run(self, options: Options, paper: dict[str, dict[str, str]]) -> Outcome | Plan:
         paths, store = self._paths(options), options.store
+        if not paths:
+            options.refuse("without your data it runs on stand-in faces, who are nobody", "exclude")
         inputs = Inputs(options, stand_in=not paths)
         base = replace(self.paper, paper_networks=self.paper.networks)
         settings = (base if paths else base.for_stand_in()).changed(options.choices)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from insightface_cb.devices import has_cuda_build
+from insightface_cb.devices import check_driver, has_cuda_build
 from insightface_cb.errors import UserError
 
 # NVIDIA's wheels keep their libraries off the loader's path. Each comes after those that it links to.
@@ -27,13 +27,7 @@ _CUDA_LIBRARIES = (
 
 
 def _preload_cuda() -> None:
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise UserError(
-            "This environment has MXNet's CUDA build, which needs an NVIDIA driver, and there is none. Install the "
-            "driver, or change to the CPU build: set up with INSIGHTFACE_CB_BUILD=cpu."
-        ) from None
+    check_driver()
     for name in _CUDA_LIBRARIES:
         for library in [path for folder in sys.path if (path := Path(folder, "nvidia", name)).exists()][:1]:
             ctypes.CDLL(str(library))

@@ -20,7 +20,9 @@ def as_convolutions(graph: onnx.GraphProto) -> None:
         nodes.append(helper.make_node("Relu", [source], [f"{name}/relu"]))
         for part, values, factors in (("whole", source, slopes), ("positive", f"{name}/relu", 1 - slopes)):
             graph.initializer.append(numpy_helper.from_array(factors, f"{name}/{part}_factors"))
-            nodes.append(helper.make_node("Conv", [values, f"{name}/{part}_factors"], [f"{name}/{part}"], group=len(slopes)))
+            nodes.append(
+                helper.make_node("Conv", [values, f"{name}/{part}_factors"], [f"{name}/{part}"], group=len(slopes))
+            )
         nodes.append(helper.make_node("Add", [f"{name}/whole", f"{name}/positive"], [name]))
     rewritten = onnx.GraphProto(node=nodes)
     del graph.node[:]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from insightface_cb.console import note
-from insightface_cb.devices import CPU, check_cpu_can_finish, choose_devices, is_small
+from insightface_cb.devices import CPU, check_cpu_can_finish, check_driver, choose_devices, is_small
 from insightface_cb.hardware import cores
 from insightface_cb.running.worker import Worker
 from insightface_cb.steps import Task
@@ -18,6 +18,7 @@ def plan_slots(tasks: Sequence[Task], wanted: str | None) -> list[list[str]]:
     Separate trainings need no gradient exchange, so each gets one device, and more only when devices are left over.
     """
     devices = choose_devices(wanted)
+    check_driver()
     trainings = [model.training for task in tasks for model in task.models if model.training and not model.ready]
     if devices[0] == CPU:
         for training in trainings:

@@ -81,6 +81,8 @@ class Cluster:
         for value in (self.partition, *self.options):
             if not _PLAIN.fullmatch(value) or (value != self.partition and "=" not in value):
                 raise UserError(f"{value!r} cannot go into a Slurm script. Give a plain partition, or NAME=VALUE.")
+            if re.fullmatch(r"-*time=.*\D.*", value):
+                raise UserError(f"Give {value} in minutes, such as time=1440.")
         if re.search(r"[%\n\r\\'\"]", str(self.logs)):
             raise UserError(f"Slurm cannot log to {self.logs}, for its %, quote or backslash. Choose another --store.")
         for model in (model for task in tasks for model in task.models):
@@ -92,7 +94,7 @@ class Cluster:
         wanted: dict[str, Any] = {"requeue": True}
         wanted |= {} if self.on_cpu else {"gres": "gpu:1", "cpus-per-task": 6, "mem": "32G"}
         wanted |= dict(option.lstrip("-").split("=", 1) for option in self.options)
-        limit = wanted.pop("time", 24 * 60)
+        limit = int(wanted.pop("time", 24 * 60))
         executor.update_parameters(
             partition=self.partition, job_name="insightface_cb", time=limit, additional_parameters=wanted
         )
