@@ -28,6 +28,7 @@ def machine(tmp_path, monkeypatch):
         answer = "".join(f"echo '{gpu}'\n" for gpu in gpus) or "echo 'NVIDIA-SMI has failed'; exit 9\n"
         (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{answer}")
         (tmp_path / "nvidia-smi").chmod(0o755)
+        monkeypatch.setattr(devices.hardware, "loads", lambda *_: bool(gpus))
         found = [SimpleNamespace(metadata={"Name": name}) for name in builds]
         monkeypatch.setattr(devices, "metadata", SimpleNamespace(distributions=lambda: found))
 
@@ -66,9 +67,8 @@ def test_devices_that_are_refused(machine, gpus, builds, wanted, message):
         devices.choose_devices(wanted)
 
 
-def test_the_cuda_build_without_a_driver_stops_a_recipe_before_any_work(machine, cli, monkeypatch):
+def test_the_cuda_build_without_a_driver_stops_a_recipe_before_any_work(machine, cli):
     machine([], "mxnet-cu112")
-    monkeypatch.setattr(devices.hardware, "loads", lambda _: False)
     assert "needs an NVIDIA driver" in cli.fails("run", "table4_breadth")
     assert not Path("results").exists()
 

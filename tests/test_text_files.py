@@ -14,6 +14,7 @@ from insightface_cb.data.landmarks import TEMPLATE, read_landmarks
 from insightface_cb.data.longtail import read_counts
 from insightface_cb.data.manifest import Manifest, read_manifest
 from insightface_cb.data.names import read_people
+from insightface_cb.data.reader import ImageReader
 from insightface_cb.data.sources import open_source
 from insightface_cb.errors import UserError
 
@@ -62,6 +63,22 @@ class TestAsPeopleSaveThem:
         names, points, _ = read_landmarks(saved(how, ["file,points", *lines]))
         assert names == ["a/1.jpg", "a/2.jpg"]
         np.testing.assert_allclose(points, [TEMPLATE, 2 * TEMPLATE], rtol=1e-6)
+
+
+def test_spellings_that_differ_only_in_bytes_are_one():
+    Path("Zoë").mkdir()
+    Path("Zoë/1.jpg").write_bytes(b"found")
+    Path("m.csv").write_text("identity,path\nZoe\u0308 B,Zoe\u0308/1.jpg\nZoë\xa0B,2.jpg\n")
+    manifest = open_source(Path("m.csv"))
+    assert (manifest.names, ImageReader(manifest).read(0)) == (["Zoë B"], b"found")
+    Path("p.csv").write_text("same,why,Image 2,Image 1\n1.0,x,ZOE\u0308/2.jpg,zoë/1.png\n")
+    assert read_pair_list(Path("p.csv")).locate(["x/Zoë/2.jpg", "x/Zoë/1.JPG"], "x").tolist() == [1, 0]
+
+
+def test_a_damaged_first_row_is_not_taken_for_a_title():
+    Path("p.txt").write_text("Ann\tl\t2\nBo\t1\t2\n")
+    with pytest.raises(UserError, match="line 1"):
+        read_pair_list(Path("p.txt"))
 
 
 def test_columns_go_by_their_names():

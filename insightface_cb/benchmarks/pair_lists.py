@@ -11,16 +11,8 @@ from insightface_cb.data import text
 from insightface_cb.errors import UserError, some
 
 _EXPECTED = "`name i j`, `name1 i name2 j`, `image tag` on two lines, or `image1 image2 same`"
-_FLAGS = {
-    "1": True,
-    "true": True,
-    "same": True,
-    "yes": True,
-    "0": False,
-    "false": False,
-    "different": False,
-    "no": False,
-}
+_FLAGS = {**dict.fromkeys(("true", "same", "yes"), True), **dict.fromkeys(("false", "different", "no"), False)}
+_COLUMNS = [("image1", "path1", "file1"), ("image2", "path2", "file2"), ("same", "issame", "label", "match")]
 
 
 @dataclass(frozen=True)
@@ -34,23 +26,23 @@ class PairList:
 
     def locate(self, paths: Iterable[str], where: object) -> np.ndarray:
         """For each image, its position in `paths`."""
-        depths, index = {image.count("/") + 1 for image in self.images}, dict[str, int]()
+        keys = {image: text.path_key(image) for image in self.images}
+        depths, index = {key.count("/") + 1 for key in keys.values()}, dict[str, int]()
         for row, path in enumerate(paths):
-            for key in {"/".join(_stem(path).split("/")[-depth:]) for depth in depths}:
+            for key in {"/".join(text.path_key(path).split("/")[-depth:]) for depth in depths}:
                 index[key] = -1 if key in index else row
-        if missing := sorted({image for image in self.images if image not in index}):
+        if missing := sorted(image for image, key in keys.items() if key not in index):
             raise UserError(
                 f"{self.source} names {len(missing):,} images that are not in {where}: {some(missing)}. "
                 "Give the place that holds them all."
             )
-        if twice := sorted({image for image in self.images if index[image] < 0}):
+        if twice := sorted(image for image, key in keys.items() if index[key] < 0):
             raise UserError(f"{where} holds several images that could be {some(twice)}. Give a place with one of each.")
-        return np.array([index[image] for image in self.images])
+        return np.array([index[keys[image]] for image in self.images])
 
 
 def _stem(path: str) -> str:
-    path = path.rpartition(".")[0] if text.is_image(path) else path
-    return "/".join(part for part in text.posix(path).split("/") if part not in ("", ".", ".."))
+    return text.posix(path.rpartition(".")[0] if text.is_image(path) else path)
 
 
 def _person(image: str) -> str:
@@ -65,9 +57,10 @@ def _parse(fields: list[str]) -> tuple[list[str], bool] | int:
     if len(fields) <= 2:
         return 2 * int(np.prod([text.integer(field) for field in text.exactly(fields, 1, 2)]))
     if len(fields) == 3 and text.is_image(fields[0]):
-        if fields[2].lower() not in _FLAGS:
+        flag = _FLAGS[fields[2].lower()] if fields[2].lower() in _FLAGS else text.integer(fields[2])
+        if flag > 1:
             raise ValueError(f"{fields[2]!r} is neither 1 nor 0")
-        return [_stem(fields[0]), _stem(fields[1])], _FLAGS[fields[2].lower()]
+        return [_stem(fields[0]), _stem(fields[1])], bool(flag)
     named = [fields[0], fields[1], fields[0], fields[2]] if len(fields) == 3 else text.exactly(fields, 4)
     return [f"{name}/{name}_{text.integer(at):04d}" for name, at in (named[:2], named[2:])], len(fields) == 3
 
@@ -76,7 +69,7 @@ def read_pair_list(path: Path) -> PairList:
     images: list[str] = []
     flags: list[bool] = []
     announced = None
-    for row in text.read_rows(path, _EXPECTED, _parse):
+    for row in text.read_rows(path, _EXPECTED, _parse, _COLUMNS):
         if isinstance(row, int):
             if images:
                 raise UserError(

@@ -92,14 +92,10 @@ def _read_folder(folder: Path) -> tuple[list[str], np.ndarray]:
     return [file.name.removesuffix(_PER_IMAGE) for file in files], np.array(points, np.float32)
 
 
-def _stem(path: str) -> list[str]:
-    return (path.rpartition(".")[0] if text.is_image(path) else path).split("/")
-
-
 def with_landmarks(manifest: Manifest, path: Path) -> Manifest:
     """Attach a landmark file. Names match on as many trailing folders as both sides have, whatever the extension."""
     names, points = _read_folder(path) if path.is_dir() else read_landmarks(path)[:2]
-    theirs, ours = [_stem(name) for name in names], [_stem(name) for name in manifest.iter_paths()]
+    theirs, ours = ([text.path_key(name).split("/") for name in side] for side in (names, manifest.iter_paths()))
     found = np.full(len(ours), -1)
     for depth in range(min(max(map(len, theirs)), max(map(len, ours))), 0, -1):
         index: dict[str, int] = {}

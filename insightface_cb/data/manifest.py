@@ -43,8 +43,8 @@ class Manifest:
                 paths.append(pa.array([path for _, path in chunk], pa.large_string()))
             except UnicodeEncodeError as error:
                 raise UserError(f"The name {error.object!a} in {root} is not UTF-8. Rename it.") from None
-        # macOS spells accents in file names differently from everyone else.
-        spelled = [unicodedata.normalize("NFC", name) for name in seen]
+        # macOS spells accents in file names differently from everyone else, and web pages spaces.
+        spelled = [unicodedata.normalize("NFC", name).replace("\xa0", " ") for name in seen]
         names = sorted(set(spelled), key=_natural)
         rank = {name: index for index, name in enumerate(names)}
         relabel = np.array([rank[name] for name in spelled], np.int32)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,15 @@ class ImageReader:
         return str(self._file(row))
 
     def _file(self, row: int) -> Path:
-        return self.manifest.root / self.manifest.paths[row].as_py()
+        return Path(self._located(self.manifest.paths[row].as_py()))
+
+    def _located(self, path: str) -> str:
+        """A list made on macOS spells accents one way, and the disk may spell them the other."""
+        listed = os.path.join(self.manifest.root, path)
+        if path.isascii():
+            return listed
+        others = (os.path.join(self.manifest.root, unicodedata.normalize(form, path)) for form in ("NFC", "NFD"))
+        return next(filter(os.path.exists, (listed, *others)), listed)
 
     def read(self, row: int) -> bytes:
         if (pack := self._pack_of.item(row)) >= 0:
@@ -69,9 +78,9 @@ class ImageReader:
             return status.st_size, status.st_mtime_ns
 
         stamps = np.array([*(stamp(pack.file.path) for pack in self.packs), (0, 0)], np.int64)[self._pack_of]
-        loose, root = np.flatnonzero(self._pack_of < 0), os.fspath(self.manifest.root)
+        loose = np.flatnonzero(self._pack_of < 0)
         for rows in np.array_split(loose, len(loose) // (1 << 16) + 1) if len(loose) else ():
-            stamps[rows] = [stamp(os.path.join(root, path)) for path in self.manifest.paths_at(rows).to_pylist()]
+            stamps[rows] = [stamp(self._located(path)) for path in self.manifest.paths_at(rows).to_pylist()]
         return stamps
 
 

@@ -8,6 +8,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -29,7 +30,7 @@ IDENTITY = ("identity", "person", "subject", "label", "class", "name", "identity
 PATH = ("path", "imagepath", "filepath", "file", "filename", "image")
 MAX_LINE = 1 << 16
 _HEAD_LINES = 40
-_WHOLE = re.compile(r"\d{1,18}([.,](0{1,2}|0{4,}))?")  # 1.000 may be one or a thousand
+_WHOLE = re.compile(r"\d+[.,](0{1,2}|0{4,})|\d([.,]\d+)?[eE][+-]?\d\d?")  # 1.000 may be one or a thousand
 _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]+(?:e[+-]?\d+)?$))")
 
 
@@ -38,9 +39,11 @@ def is_image(name: str) -> bool:
 
 
 def integer(text: str) -> int:
-    if not _WHOLE.fullmatch(text):
+    if text.isdecimal() and len(text) <= 18:
+        return int(text)
+    if not (_WHOLE.fullmatch(text) and (value := number(text)).is_integer() and value < 2**53):
         raise ValueError(f"{text!r} is not a plain whole number")
-    return int(text) if text.isdigit() else int(text.replace(",", ".").partition(".")[0])
+    return int(value)
 
 
 def number(text: str) -> float:
@@ -56,6 +59,13 @@ def number(text: str) -> float:
 def posix(path: str) -> str:
     """A listed path with forward slashes, as lists made on Windows lack them."""
     return path.replace("\\", "/").removeprefix("./")
+
+
+def path_key(path: str) -> str:
+    """What two lists' spellings of an image's path share: no extension, no `..`, and one case and form of accent."""
+    path = path.rpartition(".")[0] if is_image(path) else path
+    parts = (part for part in posix(path).split("/") if part not in ("", ".", ".."))
+    return unicodedata.normalize("NFC", "/".join(parts)).casefold()
 
 
 def shield(text: str) -> str:
@@ -118,6 +128,12 @@ def _positions(fields: list[str], columns: Columns) -> list[int] | None:
     return found if found and -1 not in found and len(set(found)) == len(found) else None
 
 
+def _is_like(fields: list[str], row: list[str]) -> bool:
+    """Whether a line above the first row is a damaged row: as wide as it, and with a number, which no header has."""
+    wide = len(fields) == len(row) > 1 and not fields[0].startswith("#")
+    return wide and any(re.search(r"\b\d+\b", field) for field in fields[1:])
+
+
 @dataclass(frozen=True)
 class _Layout:
     skip: int  # lines above the first row
@@ -148,6 +164,10 @@ def _layout(path: Path, expected: str, parse: Callable[[list[str]], object], col
             except ValueError as error:
                 reason = reason or f"{error}. "
             else:
+                for above in (s for s in splits if s[0] < index and s[1] == separator and _is_like(s[2], fields)):
+                    raise UserError(
+                        f"{path}, line {above[0] + 1}: it is neither a row nor a title. Expected {expected}."
+                    )
                 return _Layout(index, separator, [], None)
         if any(suffix in line.lower() for suffix in IMAGE_SUFFIXES):  # a damaged row, and no title
             raise UserError(f"{path}, line {index + 1}: {reason}Expected {expected}.")

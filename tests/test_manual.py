@@ -1,0 +1,112 @@
+"""What the README and the docs tell people to type."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, clustered_people, write_bin
+
+from insightface_cb.cli.parser import build_parser
+from insightface_cb.experiments.catalogue import catalogue
+from insightface_cb.experiments.recipe import recipe_folders
+
+PAGES = sorted(
+    [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("recipes/*/README.md"), ROOT / "data_manifests/README.md"]
+)
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def commands(page):
+    """Each typed line that reaches our command, as its arguments."""
+    for line in "".join(blocks(page, "bash")).replace("\\\n", " ").splitlines():
+        words = shlex.split(line, comments=True)
+        for at, word in enumerate(words):
+            if word.startswith(("tools/", ".ci/")) or word.endswith("run.sh"):
+                assert (ROOT / word).is_file(), line
+            start = {"insightface-cb": [], "im2rec_balanced.py": ["pack"], "run.sh": ["run", Path(word).parent.name]}
+            if Path(word).name in start:
+                yield start[Path(word).name] + words[at + 1 :]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_commands_parse_and_links_lead_somewhere(page):
+    for arguments in commands(page):
+        assert build_parser().parse_args(arguments).handler
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_gallery_page_runs_as_written(own_crops, trained, cli):
+    shutil.copytree(trained, "model")
+    for name in ("photos", "probes"):
+        shutil.copytree(own_crops, name)
+    shutil.copytree(own_crops / "Person_A", "newcomers/Ada")
+    features, names = clustered_people(np.random.default_rng(0), people=60, each=10)
+    keep = np.arange(600) % 10 < np.where(np.arange(600) < 100, 10, 9)
+    Path("vectors").mkdir()
+    np.save("vectors/features.npy", features[keep])
+    Path("vectors/manifest.csv").write_text(
+        "".join(f"{name},{row}.jpg\n" for row, name in enumerate(np.array(names)[keep]))
+    )
+    for arguments in commands(ROOT / "docs/gallery.md"):
+        assert cli.text(*arguments)
+
+
+def test_the_python_examples_run(own_crops, trained):
+    shutil.copytree(trained, "model")
+    for block in blocks(ROOT / "docs/library.md", "python"):
+        exec(block, {})
+    features, names = clustered_people(np.random.default_rng(0))
+    for name, array in {"features": features, "names": names, "probes": features[:3]}.items():
+        np.save(name, array)
+    exec(blocks(ROOT / "README.md", "python")[0], scope := {})
+    assert scope["answers"] == names[:3]
+
+
+def test_the_example_recipe_runs(crops, cli):
+    Path("losses").mkdir()
+    Path("losses/recipe.py").write_text(blocks(ROOT / "docs/adding-a-recipe.md", "python")[0])
+    write_bin(Path("bench/lfw.bin"))
+    sizes = ("--network=tiny", "--images=36", "--min-images=0", "--epochs=1", "--batch-size=12")
+    assert cli("run", "losses", "--corpus", crops, "--benchmarks", "bench", *sizes)["claims"][0]["low"] is not None
+
+
+def test_the_readme_lists_every_recipe_and_check_knows_every_set(cli):
+    assert [item["recipe"] for item in cli("list")] == list(recipe_folders())
+    assert all(name in (ROOT / "README.md").read_text() for name in recipe_folders())
+    assert all("terms: " in cli.text("check", name) for name in catalogue())
+
+
+def test_help_has_an_example_that_parses_and_imports_nothing_heavy():
+    def every(parser):
+        for action in parser._subparsers._group_actions if parser._subparsers else ():
+            for child in action.choices.values():
+                yield child
+                yield from every(child)
+
+    for parser in every(build_parser()):
+        example = parser.epilog.splitlines()[1].strip()
+        assert example.startswith(parser.prog)
+        assert build_parser().parse_args(shlex.split(example)[1:]).handler
+    shown = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "insightface_cb", "--help"], capture_output=True, text=True
+    )
+    assert "examples:" in shown.stdout
+    assert "numpy" not in shown.stderr
+
+
+def test_im2rec_balanced_is_pack(crops):
+    script = [sys.executable, ROOT / "tools/im2rec_balanced.py", crops, "out", "--breadth=3", "--depth=4"]
+    assert "3 identities, 12 images" in subprocess.check_output(script, text=True)
