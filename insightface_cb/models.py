@@ -90,7 +90,7 @@ class Concatenated:
 def checkpoint_as_onnx(files: list[Path]) -> bytes:
     from insightface_cb.mx.export import to_onnx
 
-    return to_onnx(files[0], files[1], digest_files(files))
+    return to_onnx(files[0], files[1])
 
 
 def open_model(model: str | Path, device: str = CPU, *, mirror: bool = True) -> Embedder:

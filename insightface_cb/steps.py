@@ -14,7 +14,7 @@ from insightface_cb.benchmarks.large import cached_features
 from insightface_cb.console import note
 from insightface_cb.data import runs
 from insightface_cb.data.embeddings import Embedder
-from insightface_cb.data.manifest import Manifest
+from insightface_cb.data.manifest import Manifest, read_manifest
 from insightface_cb.data.packing import holds_crops, pack_subset
 from insightface_cb.data.reader import ImageReader
 from insightface_cb.data.sources import find_pack, open_source
@@ -46,6 +46,11 @@ class Packed:
     def place(self, store: Store) -> Path:
         seed = None if self.subset == Balanced() else self.seed  # everything is everything
         return store.place("packs", self.corpus.fingerprint, sorted(self.corpus.excluded), asdict(self.subset), seed)
+
+    def failures(self, store: Store) -> int:
+        """How many images packing could not use."""
+        listing = self.place(store) / "failed.csv"
+        return len(read_manifest(listing)) if listing.exists() else 0
 
     def ensure(self, store: Store) -> Path:
         """The pack to train on: the corpus itself, if it is one and all of it is wanted."""

@@ -11,6 +11,7 @@ from helpers import clustered_people, contents, face, rows_of, write_embeddings,
 
 from insightface_cb import files
 from insightface_cb.data import images
+from insightface_cb.data.sources import open_source
 from insightface_cb.gallery import METHODS, folder
 
 
@@ -157,3 +158,21 @@ def test_a_later_format_is_refused(people, cli):
     cli("gallery", "build", part(people, "all", slice(None)), "g")
     Path("g/meta.json").write_text(Path("g/meta.json").read_text().replace('"version": 1', '"version": 2'))
     assert "format version 2" in cli.fails("gallery", "calibrate", "g")
+
+
+def test_odd_names_and_missing_photos_cost_no_one_their_place(own_crops, cli, onnx_model):
+    for old, new in (("Person_K", " zed"), ("Person_L", "#007")):
+        (own_crops / old).rename(own_crops / new)
+    open_source(own_crops).write(own_crops / "list.csv")
+    cli("gallery", "build", own_crops, "g", "--model", onnx_model)
+    shutil.rmtree(own_crops / "Person_B")
+    (own_crops / "list.csv").write_text("".join((own_crops / "list.csv").read_text().splitlines(True)[:25]))
+    assert cli("gallery", "add", "g", own_crops / "list.csv", "--model", onnx_model)["sources"] == 114
+    cli("gallery", "remove", "g", "Person_A")
+    assert folder.open_gallery(Path("g")).gallery.names == ["#007", *(f"Person_{k}" for k in "BCDEFGHIJ"), "zed"]
+
+
+def test_a_path_that_several_people_share_is_not_removed(people, cli):
+    write_embeddings(Path("all"), *people[:2], paths=[f"{row % 10}.jpg" for row in range(300)])
+    cli("gallery", "build", "all", "g")
+    assert "30 people" in cli.fails("gallery", "remove", "g", "--photo", "0.jpg")

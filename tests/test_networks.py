@@ -148,3 +148,11 @@ def test_what_is_no_model_is_refused(crops, cli, trained):
     ):
         assert message in cli.fails("embed", crops, "out", "--model", model)
     assert "did not write it" in cli.fails("export", trained, "cut.onnx")
+
+
+def test_an_edited_export_is_another_model(trained, cli):
+    cli("export", trained, "model.onnx")
+    model = onnx.load("model.onnx")
+    next(node for node in model.graph.node if node.op_type == "Sub").op_type = "Add"
+    onnx.save(model, "edited.onnx")
+    assert models.open_model("edited.onnx").fingerprint != models.open_model("model.onnx").fingerprint

@@ -205,3 +205,24 @@ def test_input_past_the_limits_is_refused_under_a_memory_cap(spawn, onnx_model):
         capped = spawn(*arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30)))
         assert message in capped.communicate(timeout=60)[1]
         assert capped.returncode == 1
+
+
+def test_a_folder_above_the_identity_folders_is_not_one_person(own_crops, cli):
+    assert "single identity, crops" in cli.fails("stats", ".")
+
+
+def test_photos_in_formats_that_we_cannot_read_are_listed(own_crops, cli):
+    (own_crops / "Person_A/Person_A_0001.jpg").rename(own_crops / "Person_A/1.jfif")
+    (own_crops / "Person_A/2.HEIC").write_bytes(b"ftypheic")
+    assert cli("align", own_crops, "out") == {"aligned": 114, "failed": 1}
+
+
+def test_a_cut_landmark_file_stops_the_packing(crops, cli):
+    Path("marks.txt").write_text(" ".join(["x/Person_A/Person_A_0001.jpg", *map(str, TEMPLATE.ravel())]))
+    assert "lack landmarks" in cli.fails("pack", crops, "out", "--landmarks", "marks.txt")
+
+
+def test_a_pack_is_not_replaced_by_a_list_of_its_own_records(pack, cli):
+    shutil.copytree(pack, "p")
+    Path("m.csv").write_text("a,p/train.rec#1\nb,p/train.rec#9\n")
+    assert "its own input" in cli.fails("pack", "m.csv", "p")

@@ -133,3 +133,22 @@ def test_overlap_finds_people_under_other_names(rng, cli, tmp_path):
     assert sorted((row["identity"], row["match"]) for row in rows_of("shared.csv")) == [
         (f"p0{k}", f"xp0{k}") for k in (17, 18, 19)
     ]
+
+
+def test_overlap_with_a_bin(crops, cli, onnx_model):
+    files = [crops / "Person_A/Person_A_0001.jpg", crops / "Person_B/Person_B_0001.jpg"]
+    Path("x.bin").write_bytes(pickle.dumps(([file.read_bytes() for file in files] * 10, [True, False] * 5)))
+    Path("m.csv").write_text(f"in,{files[1]}\nout,{crops}/Person_L/Person_L_0001.jpg\n")
+    matches = cli("overlap", "m.csv", "x.bin", "--model", onnx_model, "--threshold", 0.999)["matches"]
+    assert matches == [{"identity": "in", "match": "image 1", "cosine": 1}]
+
+
+def test_numbered_people_are_not_taken_for_pairs(cli, rng):
+    Path("p.txt").write_text("".join(f"{k}\t1\t2\n{k}\t1\t{k % 5 + 1}\t2\n" for k in range(1, 6)))
+    paths = [f"{k}/{k}_000{shot}.jpg" for k in range(1, 6) for shot in (1, 2)]
+    write_embeddings(Path("v"), rng.normal(size=(10, 4)), ["x"] * 10, paths)
+    rows = "".join(f"{k},{'fm'[k > 2]}\n" for k in range(1, 11))
+    Path("g.csv").write_text(f"identity,gender\n{rows}")
+    assert cli("verify", "p.txt", "--embeddings", "v", "--groups", "g.csv")["groups"]["f"]["pairs"] == 3
+    Path("g.csv").write_text(rows)
+    assert "people or pairs" in cli.fails("verify", "p.txt", "--embeddings", "v", "--groups", "g.csv")

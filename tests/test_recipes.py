@@ -177,3 +177,12 @@ def test_a_gallery_recipe_embeds_a_corpus_with_each_model(crops, cli, onnx_model
         "tiny",
     ]
     assert "does not take --corpus" in cli.fails("run", "table5_training_sets", "--corpus", crops)
+
+
+def test_a_list_of_class_numbers_is_for_one_data_set(pack, cli):
+    for name in ("a", "b"):
+        (shutil.copytree(pack, Path(name)) / "meta.json").unlink()
+    Path("out.csv").write_text("identity\n3\n")
+    command = ("run", "table7_fairness", *QUICK, "--dataset", "casia=a", "--dataset", "cbface=b", "--dry-run")
+    assert "--exclude casia=out.csv" in cli.fails(*command, "--exclude", "out.csv")
+    assert len(cli(*command, "--exclude", "cbface=out.csv")) == 4

@@ -25,7 +25,10 @@ SAVED = {
     "old mac": lambda lines: "\r".join(lines),
     "blank lines": lambda lines: "\n" + "\n\n".join(lines) + "\n \n",
     "title": lambda lines: "\n".join(["Faces of 2026", "", *lines]),
-    "comments": lambda lines: "\n".join(["# made by hand", *lines, "# the end"]),
+    "comments": lambda lines: "\n".join(
+        ["# image list by identity", lines[0], f"#{lines[-1]}", *lines[1:], "# checked, 2026"]
+    ),
+    "wordy title": lambda lines: "\n".join(["Images and path per identity", *lines]),
     "no header": lambda lines: "\n".join(lines[1:]),
     "upper header": lambda lines: "\n".join([lines[0].upper(), *lines[1:]]),
     "semicolons": lambda lines: "\n".join(lines).replace(",", ";"),

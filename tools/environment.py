@@ -23,6 +23,7 @@ from insightface_cb import hardware  # noqa: E402
 VENV = Path(os.environ.get("INSIGHTFACE_CB_VENV") or ROOT / ".venv").absolute()
 PYTHON, STAMP = VENV / "bin" / "python", VENV / "insightface_cb.stamp"
 _SUITS = "import sys, ensurepip, venv; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))"
+_REAL = "import os, sys; print(os.path.realpath(getattr(sys, '_base_executable', sys.executable)))"
 
 
 def say(message: str) -> None:
@@ -62,7 +63,8 @@ def find_python() -> str | None:
         *map(str, sorted(pyenv.glob("versions/3.1*/bin/python"))),
     ]:
         if subprocess.run([candidate, "-c", _SUITS], capture_output=True, check=False).returncode == 0:
-            return candidate
+            # Not a virtual environment's link, which may be about to go.
+            return subprocess.check_output([candidate, "-c", _REAL], text=True).strip()
     return None
 
 

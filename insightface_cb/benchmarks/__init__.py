@@ -1,5 +1,6 @@
 """Test sets: each reads its protocol, takes an embedder and calls the metrics."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
@@ -36,7 +37,7 @@ def nearby(folder: Path, depth: int = _DEPTH) -> Iterator[Path]:
     for _ in range(depth + 1):
         below: list[Path] = []
         for parent in level:
-            entries = visible(parent)
+            entries = visible(parent) if os.access(parent, os.R_OK | os.X_OK) else []
             folders = [Path(entry.path) for entry in entries if entry.is_dir()]
             files = [entry.path for entry in entries if not (is_image(entry.name) or entry.is_dir())]
             if len(files) <= 10 * _CROWD:

@@ -29,7 +29,12 @@ def read_groups(path: Path, pairs: PairSet) -> np.ndarray:
             raise UserError(f"{path} puts {key} in both {groups[plain(key)]} and {group}. Keep one.")
     people = [plain(name) for name in pairs.listed.people] if pairs.listed else []
     numbers = [str(number) for number in range(1, len(pairs.same) + 1)]
-    if len(groups.keys() & numbers) > len(groups.keys() & people):
+    by_pair = text.has_header(path, [("pair",), _GROUP])
+    if not text.has_header(path, columns) and groups.keys() & numbers:
+        if groups.keys() & people:
+            raise UserError(f"The numbers in {path} may be people or pairs. Head it identity,group or pair,group.")
+        by_pair = True
+    if by_pair:
         return np.array([groups.get(number, UNGROUPED) for number in numbers], object)
     if not groups.keys() & people:
         raise UserError(

@@ -107,14 +107,18 @@ class PairSet:
     def people(self) -> list[str]:
         return sorted(set(self.listed.people)) if self.listed else []
 
-    def verify(self, embedder: Embedder, detector: Detector) -> TenFold:
+    def vectors(self, embedder: Embedder, detector: Detector) -> np.ndarray:
+        """For each pair's first and second image in turn."""
         reader, rows = self._images
         cropper = Cropper(reader.manifest, detector, reader)
         vectors = embed_rows(cropper, embedder)
         if cropper.failed:
             error = cropper.error(f"{len(cropper.failed):,} images of {self.path} give no aligned crop")
             raise UserError(f"{error} Every pair must be scored: give aligned crops, or `verify --landmarks`.")
-        return _verify(vectors[rows], self.same)
+        return vectors[rows]
+
+    def verify(self, embedder: Embedder, detector: Detector) -> TenFold:
+        return _verify(self.vectors(embedder, detector), self.same)
 
     def verify_embeddings(self, embeddings: Embeddings, where: Path) -> TenFold:
         if self.listed is None:

@@ -85,6 +85,11 @@ def named_path(text: str) -> tuple[str, Path]:
     return name.lower(), path(location)
 
 
+def scoped_path(text: str) -> tuple[str, Path]:
+    """NAME=PATH, or a path alone."""
+    return named_path(text) if "=" in text and not path(text).exists() else ("", path(text))
+
+
 def add_source(parser: argparse.ArgumentParser, out: str | None = None) -> None:
     parser.add_argument("source", type=path, metavar="SOURCE", help=SOURCE)
     if out:

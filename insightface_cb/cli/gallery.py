@@ -1,6 +1,8 @@
 """The `gallery` commands."""
 
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -62,20 +64,22 @@ def remove(args: Namespace) -> Answer:
     return value, f"{value['removed']:,} source vectors removed\n{text}"
 
 
-def _threshold(args: Namespace, stored: Stored) -> float:
-    known = args.fpir in stored.gallery.thresholds
-    threshold = stored.gallery.calibrate(args.fpir)
-    if not known:
-        note(f"calibrated: a distance below {threshold:.4f} names {args.fpir:.2%} of strangers")
+@contextmanager
+def _keeping_calibration(folder: Path, stored: Stored) -> Iterator[None]:
+    known = set(stored.gallery.thresholds)
+    yield
+    for fpir in stored.gallery.thresholds.keys() - known:
+        note(f"calibrated: a distance below {stored.gallery.thresholds[fpir]:.4f} names {fpir:.2%} of strangers")
         try:
-            save_calibration(args.gallery, stored)
+            save_calibration(folder, stored)
         except OSError as error:  # a gallery that is only ours to read still answers
-            note(f"The threshold is not saved in {args.gallery} ({error.strerror}).")
-    return threshold
+            note(f"The threshold is not saved in {folder} ({error.strerror}).")
 
 
 def calibrate(args: Namespace) -> Answer:
-    threshold = _threshold(args, open_gallery(args.gallery))
+    stored = open_gallery(args.gallery)
+    with _keeping_calibration(args.gallery, stored):
+        threshold = stored.gallery.calibrate(args.fpir)
     return {"fpir": args.fpir, "threshold": threshold}, f"threshold {threshold:.4f} for an FPIR of {args.fpir:g}"
 
 
@@ -93,17 +97,18 @@ def identify(args: Namespace) -> Answer:
         features, failed = embed_rows(cropper, embedder)[cropper.usable()], cropper.failed
         if not len(features) and NO_FACE not in failed.values():
             raise cropper.error("No image could be read")
-    labels, distances = stored.gallery.search(features, args.probes) if len(features) else ((), ())
-    threshold = _threshold(args, stored) if args.threshold is None else args.threshold
-    found, answers = zip(labels, map(float, distances), strict=True), []
-    for row, path in enumerate(manifest.iter_paths()):
-        answer: dict[str, Any] = {"path": path, "identity": None, "distance": None}
-        if row in failed:
-            answer["error"] = failed[row]
-        else:
-            label, answer["distance"] = next(found)
-            answer["identity"] = stored.gallery.names[label] if answer["distance"] < threshold else None
-        answers.append(answer)
+    answers: list[dict[str, Any]] = [
+        {"path": path, "identity": None, "distance": None} for path in manifest.iter_paths()
+    ]
+    for row, why in failed.items():
+        answers[row]["error"] = why
+    if len(features):
+        with _keeping_calibration(args.gallery, stored):
+            names, distances = stored.gallery.identify(features, args.threshold, args.fpir, args.probes)
+        for answer, name, distance in zip(
+            (a for a in answers if "error" not in a), names, distances.tolist(), strict=True
+        ):
+            answer.update(identity=name, distance=distance)
     lines = (
         f"{a['path']}\t{a['identity'] or 'unknown'}\t{a.get('error') or format(a['distance'], '.4f')}" for a in answers
     )

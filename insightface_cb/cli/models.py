@@ -89,5 +89,9 @@ def export(args: Namespace) -> Answer:
         raise UserError(f"{args.model} is ONNX already. Give a training folder or an InsightFace checkpoint.")
     if args.out.suffix.lower() != ".onnx":
         raise UserError(f"{args.out} does not end in .onnx. Give a name that does.")
-    files.write_output(args.out, models.checkpoint_as_onnx(found), b"insightface_cb.fingerprint")
+    from insightface_cb.ort.model import ORIGIN, with_origin
+
+    files.write_output(
+        args.out, with_origin(models.checkpoint_as_onnx(found), files.digest_files(found)), ORIGIN.encode()
+    )
     return {"path": str(args.out)}, f"{args.out} takes batches of 3×112×112 RGB in 0…255"

@@ -31,7 +31,12 @@ def _recipes(commands: Any) -> None:
     )
     add("--benchmarks", type=a.path, metavar="DIR", help="searched for every test set")
     add(
-        "--exclude", type=a.path, action="append", default=[], metavar="FILE", help="identities to keep out of training"
+        "--exclude",
+        type=a.scoped_path,
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="identities to keep out of training, or out of one --dataset",
     )
     add("--reference", type=a.path, help="a SOURCE or a file of counts that shapes the long tail")
     add("--embeddings", type=a.path, action="append", default=[], metavar="DIR", help="for gallery recipes; repeatable")

@@ -16,10 +16,12 @@ from insightface_cb.benchmarks.megaface import MegaFace
 from insightface_cb.benchmarks.pairs import PairSet
 from insightface_cb.cli import Answer
 from insightface_cb.cli.models import model_of
+from insightface_cb.console import note
 from insightface_cb.data.embeddings import is_embeddings, read_embeddings
 from insightface_cb.data.sources import open_source
 from insightface_cb.data.text import csv_bytes
 from insightface_cb.errors import UserError
+from insightface_cb.metrics.vectors import unit
 from insightface_cb.store import Store
 
 _TITLES = {
@@ -117,6 +119,9 @@ def overlap(args: Namespace) -> Answer:
             return faces.People.from_features(embeddings.manifest, embeddings.features), embeddings.model
         if not args.model:
             raise UserError(f"{path} holds no embeddings. Give --model to embed its images.")
+        if path.suffix.lower() == ".bin":  # it does not say who is who, so each image stands for a person
+            vectors = unit(PairSet(path.stem, path).vectors(embedder(), models.detect))
+            return faces.People([f"image {at}" for at in range(len(vectors))], vectors), embedder().fingerprint
         return faces.People.from_images(open_source(path), embedder(), models.detect), embedder().fingerprint
 
     (first, one), (second, other) = people(args.first), people(args.second)
@@ -129,6 +134,7 @@ def overlap(args: Namespace) -> Answer:
         "shared": len(shared),
         "matches": [dict(zip(header, row, strict=True)) for row in shared],
     }
+    note(f"compared {len(first.names):,} people with {len(second.names):,}")
     if not args.out:
         return value, listing.decode().rstrip()
     files.write_output(args.out, listing, signature)

@@ -35,7 +35,7 @@ def _targets(manifest: Manifest) -> list[str]:
 
 def align_source(manifest: Manifest, out: Path, detector: Detector) -> dict[str, int]:
     targets, cropper = _targets(manifest), Cropper(manifest, detector)
-    with output_folder(out, "crops", [manifest.root]) as stage:
+    with output_folder(out, "crops", cropper.reader.sources()) as stage:
         progress = Progress("aligning", len(manifest))
         for crops in cropper.batches(np.arange(len(manifest))):
             for crop in crops:

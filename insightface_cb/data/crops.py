@@ -27,7 +27,6 @@ R = TypeVar("R")
 Detector = Callable[[Sequence[np.ndarray]], list[np.ndarray | None]]
 
 NO_FACE = "no face found"
-NO_LANDMARKS = "not in the landmark file"
 _BATCH = 32
 _HELD_PIXELS = 16_000_000  # photos wait for the detector only while they take less than this
 
@@ -77,10 +76,11 @@ class Cropper:
         self.manifest, self.detector = manifest, detector
         self.reader = reader or ImageReader(manifest)
         self.failed: dict[int, str] = {}
-        self._tried = 0
+        self._asked = self._tried = 0
 
     def batches(self, rows: np.ndarray) -> Iterator[list[Crop]]:
         """The crops of `rows`, in order."""
+        self._asked += len(rows)
         chunks = [rows[start : start + _BATCH].tolist() for start in range(0, len(rows), _BATCH)]
         for chunk, (crops, failed) in zip(chunks, in_threads(self._batch, chunks, cores()), strict=True):
             self._tried += len(chunk)
@@ -100,7 +100,7 @@ class Cropper:
                 if points is not None and not np.isnan(points).any():
                     crops.append(Crop(row, warp(pixels, points), None))
                 elif self.manifest.landmark_file:
-                    failed[row] = NO_LANDMARKS
+                    failed[row] = "not in the landmark file"
                 elif pixels.shape[:2] == (CROP, CROP):
                     crops.append(Crop(row, pixels, data))
                 else:
@@ -128,13 +128,12 @@ class Cropper:
             raise
 
     def _check_few_unreadable(self) -> None:
-        """Many unreadable files are a wrong path or a broken copy, and going on would hide that."""
-        if len(self.failed) > max(20, len(self.manifest) // 10) or len(self.failed) >= self._tried >= 1000:
-            unreadable = [row for row, why in self.failed.items() if why not in (NO_FACE, NO_LANDMARKS)]
-            if len(unreadable) > max(20, self._tried // 10):
-                raise self.error(
-                    f"{len(unreadable):,} of the first {self._tried:,} images are unreadable", unreadable[0]
-                )
+        """Many unusable files are a wrong path, a broken copy or a cut list, and going on would hide that."""
+        if len(self.failed) > max(20, self._asked // 10) or len(self.failed) >= self._tried >= 1000:
+            unusable = [row for row, why in self.failed.items() if why != NO_FACE]
+            if len(unusable) > max(20, self._tried // 10):
+                what = f"{len(unusable):,} of the first {self._tried:,} images are unreadable or lack landmarks"
+                raise self.error(what, unusable[0])
 
     def usable(self) -> np.ndarray:
         return np.setdiff1d(np.arange(len(self.manifest)), list(self.failed))

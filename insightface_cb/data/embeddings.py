@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from insightface_cb.console import Progress
-from insightface_cb.data.crops import Cropper, Detector
+from insightface_cb.data.crops import NO_FACE, Cropper, Detector
 from insightface_cb.data.manifest import Manifest, read_manifest
 from insightface_cb.errors import UserError
 from insightface_cb.files import read_record, write_record
@@ -74,7 +74,9 @@ def embed_rows(cropper: Cropper, embedder: Embedder, path: Path | None = None) -
     width = embedder(np.zeros((1, CROP, CROP, 3), np.uint8)).shape[1]
     state = read_record(path.with_suffix(".json"), "progress") if path else {}
     done = state.get("done", 0)
-    cropper.failed.update({int(row): why for row, why in state.get("failed", {}).items()})
+    earlier = {int(row): why for row, why in state.get("failed", {}).items()}
+    cropper.failed.update({row: why for row, why in earlier.items() if why == NO_FACE})
+    again = [row for row, why in earlier.items() if why != NO_FACE]  # a file may be readable by now
     features: np.ndarray
     if path is None:
         features = np.zeros((total, width), np.float32)
@@ -84,8 +86,9 @@ def embed_rows(cropper: Cropper, embedder: Embedder, path: Path | None = None) -
             with path.open("r+b") as file:
                 os.posix_fallocate(file.fileno(), 0, path.stat().st_size)
     progress = Progress("embedding", total, done)
-    for start in range(done, total, _SAVE_EVERY):
-        rows = np.arange(start, min(start + _SAVE_EVERY, total))
+    spans = [np.arange(start, min(start + _SAVE_EVERY, total)) for start in range(done, total, _SAVE_EVERY)]
+    for rows in [np.array(again)] * bool(again) + spans:
+        done = max(done, int(rows.max()) + 1)
         for crops in filter(None, cropper.batches(rows)):
             vectors = embedder(np.stack([crop.pixels for crop in crops]))
             if not np.isfinite(vectors).all():
@@ -94,7 +97,7 @@ def embed_rows(cropper: Cropper, embedder: Embedder, path: Path | None = None) -
             progress.advance(len(crops))
         if path and isinstance(features, np.memmap):
             features.flush()
-            write_record(path.with_suffix(".json"), "progress", {"done": int(rows[-1]) + 1, "failed": cropper.failed})
+            write_record(path.with_suffix(".json"), "progress", {"done": done, "failed": cropper.failed})
     return features
 
 

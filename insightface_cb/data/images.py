@@ -43,7 +43,7 @@ def size_of(data: bytes) -> tuple[int, int]:
     except Image.DecompressionBombError:
         raise _too_large() from None
     except (OSError, ValueError):
-        raise BadImage("it is not an image, or is damaged") from None
+        raise BadImage("it is damaged, or not a JPEG, PNG, BMP, WebP, TIFF or PNM image") from None
 
 
 def decode(data: bytes) -> np.ndarray:
@@ -61,7 +61,9 @@ def decode(data: bytes) -> np.ndarray:
 
 
 def encode(pixels: np.ndarray, suffix: str = ".jpg", quality: int = 95) -> bytes:
-    options = [cv2.IMWRITE_JPEG_QUALITY, quality] if suffix.lower() in (".jpg", ".jpeg") else []
-    if suffix.lower() == ".pgm":
-        return cv2.imencode(suffix, cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY))[1].tobytes()
-    return cv2.imencode(suffix, cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)[1].tobytes()
+    """In the format that `suffix` names, or else as JPEG."""
+    suffix = suffix.lower()
+    stored = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY if suffix == ".pgm" else cv2.COLOR_RGB2BGR)
+    if suffix in (".png", ".bmp", ".webp", ".tif", ".tiff", ".pgm", ".ppm"):
+        return cv2.imencode(suffix, stored)[1].tobytes()
+    return cv2.imencode(".jpg", stored, [cv2.IMWRITE_JPEG_QUALITY, quality])[1].tobytes()

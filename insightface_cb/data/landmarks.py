@@ -97,7 +97,8 @@ def with_landmarks(manifest: Manifest, path: Path) -> Manifest:
     names, points = _read_folder(path) if path.is_dir() else read_landmarks(path)[:2]
     theirs, ours = ([text.path_key(name).split("/") for name in side] for side in (names, manifest.iter_paths()))
     found = np.full(len(ours), -1)
-    for depth in range(min(max(map(len, theirs)), max(map(len, ours))), 0, -1):
+    deepest = min(max(map(len, theirs)), max(map(len, ours)))
+    for depth in range(deepest, min(deepest, 2) - 1, -1):  # never by bare name, if both sides have folders
         index: dict[str, int] = {}
         for row, parts in enumerate(theirs):
             earlier = index.setdefault(key := "/".join(parts[-depth:]), row)
@@ -105,12 +106,13 @@ def with_landmarks(manifest: Manifest, path: Path) -> Manifest:
                 if earlier >= 0 and theirs[earlier] == parts:
                     raise UserError(f"{path} gives {names[row]} two different sets of landmarks. Keep one.")
                 index[key] = -1
-        keys = ["/".join(parts[-depth:]) for parts in ours]
+        taken = set(found.tolist())
+        keys = {row: "/".join(ours[row][-depth:]) for row in np.flatnonzero(found < 0).tolist()}
         # One name for images in several folders (a/0.jpg, b/0.jpg) says nothing about which is meant.
-        owners = Counter(key for key, _ in {(key, "/".join(parts)) for key, parts in zip(keys, ours, strict=True)})
-        found = np.array([index.get(key, -1) if owners[key] == 1 else -1 for key in keys])
-        if (found >= 0).any() or depth <= 2:
-            break
+        owners = Counter(key for key, _ in {(key, "/".join(ours[row])) for row, key in keys.items()})
+        for row, key in keys.items():
+            if owners[key] == 1 and index.get(key, -1) not in taken:
+                found[row] = index.get(key, -1)
     if not (found >= 0).any():
         raise UserError(
             f"{path} names none of the images: it has {names[0]}, and they are like {manifest.paths[0]}. "

@@ -44,7 +44,7 @@ class Manifest:
             except UnicodeEncodeError as error:
                 raise UserError(f"The name {error.object!a} in {root} is not UTF-8. Rename it.") from None
         # macOS spells accents in file names differently from everyone else, and web pages spaces.
-        spelled = [unicodedata.normalize("NFC", name).replace("\xa0", " ") for name in seen]
+        spelled = [unicodedata.normalize("NFC", name).replace("\xa0", " ").strip() for name in seen]
         names = sorted(set(spelled), key=_natural)
         rank = {name: index for index, name in enumerate(names)}
         relabel = np.array([rank[name] for name in spelled], np.int32)

@@ -56,6 +56,11 @@ class ImageReader:
         others = (os.path.join(self.manifest.root, unicodedata.normalize(form, path)) for form in ("NFC", "NFD"))
         return next(filter(os.path.exists, (listed, *others)), listed)
 
+    def sources(self) -> list[Path]:
+        """Its packs and a sample of its files, which no output may replace."""
+        rows = range(0, len(self.manifest), len(self.manifest) // 1000 + 1)
+        return [pack.file.path for pack in self.packs] + [self._file(row) for row in rows if not self.in_pack(row)]
+
     def read(self, row: int) -> bytes:
         if (pack := self._pack_of.item(row)) >= 0:
             return self.packs[pack].file.payload(self._offsets.item(row), self._keys.item(row))

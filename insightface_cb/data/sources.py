@@ -105,11 +105,19 @@ def walk_images(folder: Path | str, prefix: str = "", above: frozenset[str] = fr
 
 def _read_folder(folder: Path, unlabelled: bool) -> Manifest:
     folders = [entry for entry in visible(folder) if entry.is_dir() and not _is_other_output(entry)]
-    if [entry.name for entry in folders] == ["images"] and any(entry.is_dir() for entry in visible(folders[0].path)):
+    names = [entry.name for entry in folders]
+    wrapped = names == ["images"] or ("images" in names and (folder / "landmark.tsv").exists())
+    if wrapped and any(entry.is_dir() for entry in visible(folder / "images")):
         folder = folder / "images"
     manifest = Manifest.from_rows(((p[: max(p.find("/"), 0)], p) for p in walk_images(folder)), folder)
     if not len(manifest):
         raise UserError(f"{folder} holds no images ({' '.join(text.IMAGE_SUFFIXES)}). Check the path.")
+    people = [name for name in manifest.names if name]
+    if not unlabelled and len(people) == 1 and len({os.path.dirname(p) for p in manifest.iter_paths()} - {""}) > 2:
+        raise UserError(
+            f"{folder} has a single identity, {people[0]}, made of several folders. If those are people, give the "
+            "folder that holds them. If they are one person's albums, give a manifest."
+        )
     if unlabelled or "" not in manifest.names:
         return manifest
     if len(manifest.names) == 1:

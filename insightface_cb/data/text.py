@@ -25,7 +25,8 @@ from insightface_cb.files import atomic_file
 T = TypeVar("T")
 Columns = Sequence[Sequence[str]]  # for each column, the header names that it goes by, best first
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".bmp", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
+_UNREADABLE_SUFFIXES = (".heic", ".heif", ".avif", ".gif", ".jp2", ".jxl")  # photos all the same, to list as failed
 IDENTITY = ("identity", "person", "subject", "label", "class", "name", "identityname", "classid", "id")
 PATH = ("path", "imagepath", "filepath", "file", "filename", "image")
 MAX_LINE = 1 << 16
@@ -35,7 +36,7 @@ _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]+(?:e[+-]?\d+)?$))")
 
 
 def is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES)
+    return name.lower().endswith(IMAGE_SUFFIXES) or name.lower().endswith(_UNREADABLE_SUFFIXES)
 
 
 def integer(text: str) -> int:
@@ -91,16 +92,21 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 def _write(file: IO[str], header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(map(shield, header))
-    writer.writerows([shield(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    quoting = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)  # for a row that would read as a comment
+    for row in rows:
+        cells = [shield(cell) if isinstance(cell, str) else cell for cell in row]
+        (quoting if str(cells[0])[:1] == "#" else writer).writerow(cells)
 
 
 @contextmanager
 def _lines(path: Path) -> Iterator[Iterator[str]]:
+    """The file's lines, with its comments blank."""
+
     def bounded(file: IO[str]) -> Iterator[str]:
         while line := file.readline(MAX_LINE):
             if len(line) == MAX_LINE or "\0" in line:
                 raise csv.Error(f"it has a line of over {MAX_LINE:,} characters, or a NUL byte")
-            yield line
+            yield "\n" if line[0] == "#" else line
 
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
@@ -130,8 +136,7 @@ def _positions(fields: list[str], columns: Columns) -> list[int] | None:
 
 def _is_like(fields: list[str], row: list[str]) -> bool:
     """Whether a line above the first row is a damaged row: as wide as it, and with a number, which no header has."""
-    wide = len(fields) == len(row) > 1 and not fields[0].startswith("#")
-    return wide and any(re.search(r"\b\d+\b", field) for field in fields[1:])
+    return len(fields) == len(row) and any(re.search(r"\b\d+\b", field) for field in fields[1:])
 
 
 @dataclass(frozen=True)
@@ -142,20 +147,37 @@ class _Layout:
     positions: list[int] | None
 
 
-def _layout(path: Path, expected: str, parse: Callable[[list[str]], object], columns: Columns, spaces: bool) -> _Layout:
+_Split = tuple[int, str, list[str]]  # a line's index, a separator, and the fields that it gives
+
+
+def _head(path: Path, spaces: bool) -> tuple[list[str], list[_Split]]:
     with _lines(path) as lines:
         head = list(islice(lines, _HEAD_LINES))
-        splits = [
-            (index, separator, _split(line, separator))
-            for index, line in enumerate(head)
-            for separator in "\t,;|" + " " * spaces
-        ]
-    headers = [(index, separator, fields) for index, separator, fields in splits if _positions(fields, columns)]
-    if headers:
-        index, separator, fields = min(headers, key=lambda h: (h[0], h[1] == " ", -len(h[2])))
+        separators = "\t,;|" + " " * spaces
+        return head, [(at, each, _split(line, each)) for at, line in enumerate(head) for each in separators]
+
+
+def _header(splits: list[_Split], columns: Columns) -> _Split | None:
+    """A title may mention the columns too. Its words are a header only if the next line has as many."""
+
+    def fits(index: int, separator: str, fields: list[str]) -> bool:
+        below = next((row for at, each, row in splits if at > index and each == separator and row), fields)
+        return bool(_positions(fields, columns)) and (separator != " " or len(below) == len(fields))
+
+    return min((s for s in splits if fits(*s)), key=lambda s: (s[1] == " ", -len(s[2]), s[0]), default=None)
+
+
+def has_header(path: Path, columns: Columns) -> bool:
+    return _header(_head(path, spaces=True)[1], columns) is not None
+
+
+def _layout(path: Path, expected: str, parse: Callable[[list[str]], object], columns: Columns, spaces: bool) -> _Layout:
+    head, splits = _head(path, spaces)
+    if header := _header(splits, columns):
+        index, separator, fields = header
         return _Layout(index + 1, separator, fields, _positions(fields, columns))
     for index, line in enumerate(head):
-        if line.lstrip().startswith("#") or not line.strip(" \t\r\n,;|"):
+        if not line.strip(" \t\r\n,;|"):
             continue
         reason = ""
         for _, separator, fields in sorted((s for s in splits if s[0] == index), key=lambda s: len(s[2]) == 1):
@@ -171,7 +193,7 @@ def _layout(path: Path, expected: str, parse: Callable[[list[str]], object], col
                 return _Layout(index, separator, [], None)
         if any(suffix in line.lower() for suffix in IMAGE_SUFFIXES):  # a damaged row, and no title
             raise UserError(f"{path}, line {index + 1}: {reason}Expected {expected}.")
-    if not any(line.strip() and not line.lstrip().startswith("#") for line in head):
+    if not any(map(str.strip, head)):
         return _Layout(0, "\t", [], None)
     raise UserError(f"{path} has no rows that we can read in its first {_HEAD_LINES} lines. Expected {expected}.")
 
@@ -204,9 +226,6 @@ def read_rows(
         for count, fields in enumerate(rows, 1):
             if not fields or fields == layout.header:
                 continue
-            comment = fields[0][:1] == "#"
-            if comment and (len(fields) == 1 or layout.separator == " "):
-                continue
             try:
                 if positions:
                     if len(fields) > width:
@@ -215,8 +234,6 @@ def read_rows(
                     fields = [fields[position] for position in positions]
                 row = parse(fields)
             except ValueError as error:
-                if comment:
-                    continue
                 line = layout.skip + (reader.line_num or count)
                 raise UserError(f"{path}, line {line}: {error}. Expected {expected}.") from None
             yield row

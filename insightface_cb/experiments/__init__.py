@@ -7,8 +7,9 @@ from insightface_cb.experiments.gallery_recipe import DET, Case, GalleryRecipe, 
 from insightface_cb.experiments.options import Settings
 from insightface_cb.experiments.plots import Curves, Heatmap, Scatter, Sheet, Sweep
 from insightface_cb.experiments.subsets import DATASETS, Tail
+from insightface_cb.experiments.supply import Experiment, Trained
 from insightface_cb.experiments.tabulating import PAIR_SETS, RFW, Layout
-from insightface_cb.experiments.training_recipe import Experiment, Trained, TrainingRecipe
+from insightface_cb.experiments.training_recipe import TrainingRecipe
 from insightface_cb.specs import LOSSES
 
 __all__ = [

@@ -90,6 +90,6 @@ class DatasetRecipe(Recipe):
         finished = Finished(rows, scores, paper, sheet=sheet)
         withheld = NO_VERDICT_ON_STAND_INS if inputs.stand_in else None
         data = ", ".join([*([describe(corpus)] if corpus else []), *map(short_name, options.datasets.values())])
-        sizes = [text for text in settings.differences(self.paper) if text.startswith(("images", "identities", "min"))]
+        sizes = [text for text in settings.differences(self.paper) if text.startswith(("images", "identities", "n "))]
         verdicts = [judge(claim, finished, repeats="", withheld=withheld) for claim in claims]
         return Outcome(finished, inputs.stand_in, data, inputs.notes, sizes, verdicts)

@@ -135,8 +135,24 @@ class Inputs:
             None, [catalogue.mismatch(role, {"identities": len(manifest.names), "images": len(manifest)})]
         )
         listed: set[str] = set()
-        for file in self.options.exclude:
+        for scope, file in self.options.exclude:
+            if scope not in ("", role, *self.options.datasets):
+                raise UserError(
+                    f"--exclude {scope}={file} names no --dataset. Give one of their names, or just the file."
+                )
+            if scope not in ("", role):
+                continue
             people = names.read_people(file, manifest.names)
+            if (
+                not scope
+                and role in self.options.datasets
+                and len(self.options.datasets) > 1
+                and people
+                and names.naming(people) == "number"
+            ):
+                raise UserError(
+                    f"{file} lists numbers, which differ between data sets. Give it as --exclude {role}={file}."
+                )
             found = names.matching(manifest.names, people)
             self.notes.append(
                 f"{name}: {len(found):,} of the {len(set(people)):,} people in {file.name} found and left out."

@@ -67,16 +67,15 @@ class Settings:
 
     def differences(self, paper: "Settings") -> list[str]:
         def shown(value: Any) -> str:
-            return (
-                ", ".join(map(str, value)) if isinstance(value, tuple) else f"{round(value, 6):,}" if value else "none"
-            )
+            return ", ".join(map(str, value)) if isinstance(value, tuple) else f"{value:,.10g}"
 
-        pairs = ((item.name, getattr(self, item.name), getattr(paper, item.name)) for item in fields(self))
-        return [
-            f"{_TITLES.get(name, name.replace('_', ' '))} {shown(ours)} (paper: {shown(theirs)})"
-            for name, ours, theirs in pairs
-            if ours != theirs and name != "paper_networks"
-        ]
+        found = []
+        for name in (item.name for item in fields(self) if item.name != "paper_networks"):
+            ours, theirs = getattr(self, name), getattr(paper, name)
+            if ours != theirs:
+                published = "all" if name == "images" and not theirs else shown(theirs)
+                found.append(f"{_TITLES.get(name, name.replace('_', ' '))} {shown(ours)} (paper: {published})")
+        return found
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ class Options:
     corpus: Path | None = None
     datasets: dict[str, Path] = field(default_factory=dict)
     benchmarks: Path | None = None
-    exclude: Sequence[Path] = ()
+    exclude: Sequence[tuple[str, Path]] = ()  # each with the data set that it is for, or "" for all
     reference: Path | None = None
     models: Sequence[str] = ()
     embeddings: Sequence[Path] = ()

@@ -103,6 +103,10 @@ def remove(folder: Path, identities: Sequence[str], photos: Sequence[str], detec
         for photo in photos:
             spellings = {photo, os.path.abspath(photo), os.path.realpath(photo)}
             mine = np.array([path in spellings for path in manifest.iter_paths()])
+            if len(owners := np.unique(manifest.labels[mine])) > 1:
+                raise UserError(
+                    f"{len(owners)} people in {folder} have a photo {photo}. Remove the person, and add them again."
+                )
             gone, unknown = gone | mine, unknown + [photo] * (not mine.any())
         if unknown:
             raise UserError(

@@ -86,6 +86,8 @@ def open_gallery(folder: Path) -> Stored:
         raise UserError(
             f"The manifests in {folder} do not match its vectors. Build it again; change it by add and remove."
         )
+    if (np.diff(listed.labels) < 0).any():
+        raise UserError(f"The rows of {folder / 'manifest.csv'} have been reordered. Build the gallery again.")
     calibration = files.read_record(folder / CALIBRATION, "calibration")
     known = calibration["thresholds"] if calibration.get("revision") == meta["revision"] else {}
     sampling, thresholds = Sampling(**meta["sampling"]), {float(fpir): value for fpir, value in known.items()}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from insightface_cb.data.crops import Cropper, Detector
+from insightface_cb.data.crops import NO_FACE, Cropper, Detector
 from insightface_cb.data.embeddings import Embedder, embed_rows, read_embeddings
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.reader import ImageReader
@@ -39,8 +39,10 @@ def from_photos(photos: Manifest, embedder: Embedder, detector: Detector, final:
         for name in ("new.npy", "new.json"):  # the map outlives its file
             (stage / name).unlink()
         cropper.report(stage, final)
-        lost, rows = [manifest.paths[row].as_py() for row in cropper.failed], cropper.usable()
-        if lost:
+        # A photo that cannot be read now, as on a disk that is not mounted, keeps its old vector.
+        lost = [manifest.paths[row].as_py() for row, why in cropper.failed.items() if why == NO_FACE]
+        rows = cropper.usable()
+        if cropper.failed:
             features, manifest, stamps = features[rows], manifest.take(rows), stamps[rows]
         return Sources.fresh(features, manifest, embedder.fingerprint, stamps) if len(rows) else None, lost
 

@@ -11,12 +11,11 @@ from insightface_cb.mx import mxnet
 from insightface_cb.mx.checkpoints import load_checkpoint
 from insightface_cb.specs import CROP
 
-PRODUCER = "insightface_cb"
 _OPSET, _IR_VERSION = 13, 7
 
 
-def to_onnx(symbol_file: Path, params_file: Path, fingerprint: str) -> bytes:
-    """A model that takes a batch of any size, of float32 NCHW RGB in 0…255, and carries its source's fingerprint."""
+def to_onnx(symbol_file: Path, params_file: Path) -> bytes:
+    """A model that takes a batch of any size, of float32 NCHW RGB in 0…255."""
     from mxnet.onnx.mx2onnx._export_onnx import MXNetGraph  # the public function writes a file, in the newest opset
 
     symbol, weights = load_checkpoint(symbol_file, params_file)
@@ -62,6 +61,5 @@ def to_onnx(symbol_file: Path, params_file: Path, fingerprint: str) -> bytes:
         if node.op_type in ("Sub", "Mul"):
             node.name = f"{node.op_type}_{index}"
     opsets = [onnx.helper.make_opsetid("", _OPSET)]
-    model = onnx.helper.make_model(graph, producer_name=PRODUCER, opset_imports=opsets, ir_version=_IR_VERSION)
-    onnx.helper.set_model_props(model, {f"{PRODUCER}.fingerprint": fingerprint})
+    model = onnx.helper.make_model(graph, producer_name="insightface_cb", opset_imports=opsets, ir_version=_IR_VERSION)
     return model.SerializeToString()

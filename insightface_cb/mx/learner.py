@@ -23,9 +23,8 @@ def _upload(values: np.ndarray, context: Any) -> Any:
 
 
 def _descend(training: Training, rate: float, weight: Any, gradient: Any, momentum: Any) -> None:
-    """With a row-sparse gradient, the other rows neither move nor decay."""
     options = {"momentum": training.momentum, "wd": training.weight_decay, "rescale_grad": 1 / training.batch_size}
-    nd.sgd_mom_update(weight, gradient, momentum, lr=rate, lazy_update=True, out=weight, **options)
+    nd.sgd_mom_update(weight, gradient, momentum, lr=rate, out=weight, **options)
 
 
 class Head:
@@ -42,7 +41,7 @@ class Head:
     def select(self, chosen: np.ndarray | None) -> None:
         """Set the classes that the next step sees: the ascending `chosen`, or all."""
         if chosen is not None:
-            self._chosen = [nd.array(chosen, dtype=np.int64).as_in_context(context) for context in self.contexts]
+            self._chosen = [nd.array(chosen, dtype=np.int32).as_in_context(context) for context in self.contexts]
         if not self.seen:
             shape = self.centres[0].shape if chosen is None else (len(chosen), self.centres[0].shape[1])
             self.seen = self.centres if chosen is None else [nd.zeros(shape, context) for context in self.contexts]
@@ -59,10 +58,15 @@ class Head:
         return self._loss(embeddings, self.seen[device], labels, *margins)
 
     def update(self, device: int, gradient: Any, rate: float) -> None:
-        if self._chosen:
-            parts, shape = (gradient, self._chosen[device]), self.centres[device].shape
-            gradient = nd.sparse.row_sparse_array(parts, shape=shape, ctx=self.contexts[device])
-        _descend(self.training, rate, self.centres[device], gradient, self.momentum[device])
+        centres, momentum = self.centres[device], self.momentum[device]
+        if not self._chosen:
+            _descend(self.training, rate, centres, gradient, momentum)
+            return
+        # MXNet's sparse update would wait for the device, and its indexing would spell out every element's place.
+        rows, seen_momentum = self._chosen[device], nd.take(momentum, self._chosen[device])
+        _descend(self.training, rate, self.seen[device], gradient, seen_momentum)
+        for whole, part in ((centres, self.seen[device]), (momentum, seen_momentum)):
+            nd._internal._scatter_set_nd(lhs=whole, rhs=part, indices=rows.expand_dims(0), shape=whole.shape, out=whole)
 
 
 class Learner:

@@ -1,16 +1,38 @@
 """Any ONNX face model as an embedder."""
 
+import hashlib
+
 import cv2
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from insightface_cb.console import note
 from insightface_cb.errors import UserError
-from insightface_cb.ort import session
+from insightface_cb.ort import has_cuda, session
 from insightface_cb.ort.prelu import as_convolutions
 from insightface_cb.specs import CROP
 
 _CPU_BATCH = 4  # larger batches fall out of the cache
+
+
+ORIGIN = "insightface_cb.fingerprint"
+
+
+def _seal(model: onnx.ModelProto) -> str:
+    return hashlib.sha256(model.graph.SerializeToString(deterministic=True)).hexdigest()
+
+
+def with_origin(content: bytes, fingerprint: str) -> bytes:
+    """Mark an export as the same model as its source, for as long as nobody edits its graph or its weights."""
+    model = onnx.load_model_from_string(content)
+    onnx.helper.set_model_props(model, {ORIGIN: f"{fingerprint} {_seal(model)}"})
+    return model.SerializeToString()
+
+
+def _origin(model: onnx.ModelProto) -> str | None:
+    fingerprint, _, seal = next((item.value for item in model.metadata_props if item.key == ORIGIN), "").partition(" ")
+    return fingerprint if seal and seal == _seal(model) else None
 
 
 def _scales_its_input(graph: onnx.GraphProto, name: str) -> bool:
@@ -37,8 +59,12 @@ class OnnxModel:
     """Feeds RGB: in 0…255 if the graph scales it, as MXNet's do, and otherwise in −1…1, as PyTorch's expect."""
 
     def __init__(self, content: bytes, name: str, fingerprint: str, threads: int, gpu: int | None = None) -> None:
+        if gpu is not None and not has_cuda():
+            note(f"{name} runs on the CPU: ONNX models need the onnxruntime-gpu package to use a GPU.")
+            gpu = None
         try:
             model = onnx.load_model_from_string(content)
+            self.fingerprint = _origin(model) or fingerprint
             external = any(tensor.external_data for tensor in model.graph.initializer)
             if gpu is None and not external and model.ir_version > 3:  # older ones must list their weights as inputs
                 as_convolutions(model.graph)
@@ -46,9 +72,6 @@ class OnnxModel:
         except Exception as error:  # onnxruntime's errors share no narrower class
             reason = "it is cut off or another kind of file" if isinstance(error, DecodeError) else error
             raise UserError(f"{name} is not an ONNX model that can run here ({reason}). Export it again.") from None
-        self.fingerprint = self._session.get_modelmeta().custom_metadata_map.get(
-            "insightface_cb.fingerprint", fingerprint
-        )
         inputs = self._session.get_inputs()
         shape = [size if isinstance(size, int) and size > 0 else 0 for size in inputs[0].shape]
         self._channels_last = shape[-1:] == [3]

@@ -5,7 +5,7 @@ from itertools import pairwise
 from insightface_cb.experiments import Claim, Experiment, Layout, Settings, Sweep, Trained, TrainingRecipe
 from insightface_cb.specs import Balanced
 
-PEAK = 12  # the depth at which the paper's accuracy is highest
+PEAK = 11.5  # the paper's accuracy is highest at depths 12 to 10
 
 
 def design(s: Settings) -> tuple[list[Trained], list[Claim]]:
@@ -15,15 +15,15 @@ def design(s: Settings) -> tuple[list[Trained], list[Claim]]:
         experiment = Experiment(Balanced(breadth, depth, s.min_images), s.network, "arcface")
         labels = {"Breadth": f"{breadth:,}", "Depth": str(depth)}
         rows.append(Trained(key=str(depth), labels=labels, at={"breadth": breadth}, experiments=[experiment]))
-    deepest, shallowest = depths[0], depths[-1]
-    steps = [(deep, broad) for deep, broad in pairwise(depths) if broad >= PEAK]
-    steps += [(deepest, shallowest)] * (deepest > shallowest and (deepest, shallowest) not in steps)
+    peak, shallowest = min(depths, key=lambda depth: abs(depth - PEAK)), depths[-1]
     claims = [
-        Claim(f"Breadth helps: depth {broad} beats {deep}", "avg", str(broad), str(deep)) for deep, broad in steps
+        Claim(f"Breadth helps: depth {broad} beats {deep}", "avg", str(broad), str(deep))
+        for deep, broad in pairwise(depths)
+        if broad >= peak
     ]
-    if PEAK in depths and shallowest < PEAK:
+    if shallowest < peak:
         claims.append(
-            Claim(f"Too little depth hurts: depth {PEAK} beats {shallowest}", "avg", str(PEAK), str(shallowest))
+            Claim(f"Too little depth hurts: depth {peak} beats {shallowest}", "avg", str(peak), str(shallowest))
         )
     return rows, claims
 

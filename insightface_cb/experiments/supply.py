@@ -1,0 +1,93 @@
+"""The trainings that a table asks for, and whether its corpora can supply them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from insightface_cb.data.sampling import Shortage, check_supply, usable_counts
+from insightface_cb.errors import UserError
+from insightface_cb.experiments.claims import Claim
+from insightface_cb.experiments.inputs import Inputs, describe
+from insightface_cb.experiments.options import Settings
+from insightface_cb.experiments.subsets import CORPUS, Tail, resolve, stand_in_for
+from insightface_cb.experiments.tabulating import Row
+from insightface_cb.specs import Balanced, Subset
+from insightface_cb.steps import Corpus
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """One training. `data` is a subset of the corpus, or the name of a whole data set: casia, ms1m or cbface."""
+
+    data: Balanced | Tail | str
+    network: str
+    loss: str = "arcface"
+
+    @property
+    def role(self) -> str:
+        return self.data if isinstance(self.data, str) else CORPUS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained(Row):
+    """A row for one experiment's model, or for several models' concatenated embeddings."""
+
+    experiments: Sequence[Experiment]
+
+
+Design = tuple[Sequence[Trained], Sequence[Claim]]
+
+
+@dataclass(frozen=True)
+class Supply:
+    """Where each experiment's images come from."""
+
+    inputs: Inputs
+    corpora: dict[str, Corpus]
+
+    def subset(self, experiment: Experiment, settings: Settings) -> tuple[Subset, int]:
+        """The subset, and the number of images that sets the training's length."""
+        data = experiment.data
+        if isinstance(data, str) and self.inputs.stand_in:
+            data = stand_in_for(data, settings)
+        if isinstance(data, Tail):
+            return resolve(data, self.inputs.reference), data.images
+        if isinstance(data, Balanced):
+            return resolve(data), settings.images
+        corpus = self.corpora[data]
+        counts = usable_counts(corpus.manifest, corpus.excluded)
+        if 0 < settings.images < counts.sum():  # fewer people, in the same shape
+            return Balanced(max(2, round((counts > 0).sum() * settings.images / counts.sum()))), settings.images
+        return Balanced(), int(counts.sum())
+
+    def _shortages(self, rows: Sequence[Trained], settings: Settings) -> dict[str, str]:
+        counts = {role: usable_counts(corpus.manifest, corpus.excluded) for role, corpus in self.corpora.items()}
+        found: dict[str, str] = {}
+        for row in rows:
+            for experiment in (experiment for experiment in row.experiments if experiment.role in counts):
+                subset = self.subset(experiment, settings)[0]
+                try:
+                    if isinstance(subset, Balanced) and subset.breadth is not None and subset.breadth < 2:
+                        raise Shortage(f"{settings.images:,} images at depth {subset.depth} are fewer than two people.")
+                    check_supply(counts[experiment.role], subset)
+                except Shortage as shortage:
+                    found.setdefault(str(shortage), row.name)
+        return found
+
+    def check(self, design: Callable[[Settings], Design], settings: Settings) -> None:
+        """Stop before any training, with the largest round size at which every row can be had."""
+        shortages = self._shortages(design(settings)[0], settings)
+        if not shortages:
+            return
+        remedy = "No --images alone mends that: change --depths, --identities or --min-images too."
+        round_numbers = {digits * 10**power for power in range(9) for digits in range(10, 100)}
+        for images in sorted((number for number in round_numbers if number < settings.images), reverse=True):
+            smaller = replace(settings, images=images, identities=settings.identities * images // settings.images)
+            if settings.identities and smaller.identities < 2:
+                break
+            if not self._shortages(design(smaller)[0], smaller):
+                identities = f" --identities {smaller.identities}" * bool(smaller.identities)
+                remedy = f"Every row works with --images {images}{identities}."
+                break
+        corpora = " and ".join(dict.fromkeys(map(describe, self.corpora.values())))
+        lines = [f"  row {row}: {why}" for why, row in shortages.items()]
+        raise UserError("\n".join([f"{corpora} cannot supply:", *lines, remedy]))
