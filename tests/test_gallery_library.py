@@ -92,6 +92,13 @@ def test_search_is_by_true_distance_across_blocks(rng, monkeypatch):
     np.testing.assert_allclose(search.nearest(vectors, probes, skip=skip)[1], distances.min(1), rtol=1e-6)
 
 
+@pytest.mark.parametrize("count", [1, 9, 300])
+def test_every_way_of_searching_a_large_gallery_agrees(rng, monkeypatch, count):
+    monkeypatch.setattr(search, "_LARGE", 100)
+    vectors, probes = (rng.normal(size=(rows, 6)).astype(np.float32) for rows in (500, count))
+    assert search.nearest(vectors, probes)[0].tolist() == cdist(probes, vectors).argmin(1).tolist()
+
+
 def test_the_six_methods(rng):
     features, names = clustered_people(rng, people=3, width=128)
     features[0] = features[29] * 5  # a wrong label

@@ -52,6 +52,17 @@ def test_we_write_and_read_what_mxnet_writes(batch):
     assert offset == file.size
 
 
+@given(records)
+def test_images_written_and_read_in_bulk_are_mxnets_records(batch):
+    folder = write_with_mxnet(
+        Path(f"p{hash(tuple(batch))}"), [(key, 3, b"1234" + data) for key, data in enumerate(batch, 1)]
+    )
+    payloads, ours = list(ImageReader(open_source(folder)).stream()), io.BytesIO()
+    sizes = recordio.write_images(ours, 1, [3] * len(batch), payloads)
+    assert ours.getvalue() == (folder / "train.rec").read_bytes()
+    assert np.cumsum([0, *sizes[:-1]]).tolist() == list(map(int, (folder / "train.idx").read_text().split()[1::2]))
+
+
 def test_insightfaces_way_of_reading_finds_every_image_unchanged(pack, crops):
     reader = mxnet.recordio.MXIndexedRecordIO(str(pack / "train.idx"), str(pack / "train.rec"), "r")
     first, last = map(int, mxnet.recordio.unpack(reader.read_idx(0))[0].label)

@@ -10,7 +10,7 @@ from insightface_cb.data import longtail, names
 from insightface_cb.data.aligning import align_source
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.packing import pack_subset
-from insightface_cb.data.reader import ImageReader
+from insightface_cb.data.reader import sampled_files
 from insightface_cb.data.sampling import eligible, usable_counts
 from insightface_cb.data.sources import open_source
 from insightface_cb.errors import UserError
@@ -85,7 +85,7 @@ def pack(args: Namespace) -> Answer:
         excluded |= (found := names.matching(manifest.names, people))
         note(f"{len(found):,} of the {len(set(people)):,} people in {file} were found, and are left out")
     subset = _subset(args, manifest, excluded)
-    with output_folder(args.out, "pack", ImageReader(manifest).sources()) as stage:
+    with output_folder(args.out, "pack", sampled_files(manifest)) as stage:
         chosen = pack_subset(manifest, stage, subset, args.seed, models.detect, exclude=excluded, final=args.out)
     value, text = _described(chosen)
     return value, f"{args.out}: {text}"

@@ -9,6 +9,7 @@ from insightface_cb.console import Progress
 from insightface_cb.data import images
 from insightface_cb.data.crops import NO_FACE, Cropper, Detector
 from insightface_cb.data.manifest import Manifest
+from insightface_cb.data.reader import sampled_files
 from insightface_cb.data.text import is_image, write_csv
 from insightface_cb.errors import UserError
 from insightface_cb.files import output_folder
@@ -35,7 +36,7 @@ def _targets(manifest: Manifest) -> list[str]:
 
 def align_source(manifest: Manifest, out: Path, detector: Detector) -> dict[str, int]:
     targets, cropper = _targets(manifest), Cropper(manifest, detector)
-    with output_folder(out, "crops", cropper.reader.sources()) as stage:
+    with output_folder(out, "crops", sampled_files(manifest)) as stage:
         progress = Progress("aligning", len(manifest))
         for crops in cropper.batches(np.arange(len(manifest))):
             for crop in crops:

@@ -86,7 +86,7 @@ class Manifest:
             yield from self.paths.slice(start, _CHUNK).to_pylist()
 
     def rows(self) -> Iterator[tuple[str, str]]:
-        return zip(map(self.names.__getitem__, self.labels), self.iter_paths(), strict=True)
+        return zip(self.identities(), self.iter_paths(), strict=True)
 
     def in_order(self, rows: np.ndarray) -> np.ndarray:
         """`rows` by identity, then by path (shorter first, so 2.jpg precedes 10.jpg), however they were listed."""

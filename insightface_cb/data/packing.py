@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,15 +15,16 @@ from insightface_cb.data import images, recordio
 from insightface_cb.data.crops import Cropper, Detector
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.reader import ImageReader
+from insightface_cb.data.recordio import Payload
 from insightface_cb.data.sampling import Shortage, sample_rows
 from insightface_cb.errors import UserError
 from insightface_cb.files import write_record, write_text
 from insightface_cb.specs import CROP, Subset
 
-_CHUNK = 4096
+_CHUNK = 128  # images, which together fit the cache
 
 
-def write_pack(folder: Path, manifest: Manifest, encoded: Iterable[bytes], details: dict[str, Any]) -> None:
+def write_pack(folder: Path, manifest: Manifest, encoded: Iterable[Payload], details: dict[str, Any]) -> None:
     """Write `train.rec`, `train.idx`, `property` and `meta.json`. The manifest's rows are grouped by identity.
 
     Keys 1…N are the images, key 0 the header, and the keys from N + 1 each identity's range.
@@ -32,21 +34,17 @@ def write_pack(folder: Path, manifest: Manifest, encoded: Iterable[bytes], detai
         raise UserError(f"A pack's float32 labels cannot tell {classes:,} identities apart. Use a smaller breadth.")
     edges = (1 + np.concatenate([[0], np.cumsum(manifest.counts())])).tolist()
 
-    def records() -> Iterator[tuple[int, bytes]]:
-        for key, (label, data) in enumerate(zip(manifest.labels.tolist(), encoded, strict=True), 1):
-            yield key, recordio.encode(key, label, data)
-        yield 0, recordio.encode(0, (total + 1, total + 1 + classes))
-        for key in range(total + 1, total + 1 + classes):
-            yield key, recordio.encode(key, edges[key - total - 1 : key - total + 1])
-
-    progress, offset = Progress("packing", total), 0
-    with (folder / "train.rec").open("wb", 1 << 20) as file, (folder / "train.idx").open("w") as index:
-        for key, record in records():
+    progress, offset, stream = Progress("packing", total), 0, iter(encoded)
+    with (folder / "train.rec").open("wb") as file, (folder / "train.idx").open("w") as index:
+        for start in range(0, total, _CHUNK):
+            labels = manifest.labels[start : start + _CHUNK].tolist()
+            sizes = recordio.write_images(file, start + 1, labels, list(islice(stream, len(labels))))
+            *offsets, offset = accumulate(sizes, initial=offset)
+            index.write("".join([f"{key}\t{at}\n" for key, at in enumerate(offsets, start + 1)]))
+            progress.advance(len(labels))
+        for key, span in [(0, (total + 1, total + 1 + classes)), *enumerate(pairwise(edges), total + 1)]:
             index.write(f"{key}\t{offset}\n")
-            offset += recordio.write_record(file, record)
-            if key % _CHUNK == 0 and 0 < key <= total:
-                progress.advance(_CHUNK)
-    progress.advance(total % _CHUNK)
+            offset += recordio.write_record(file, recordio.encode(key, span))
     write_text(folder / "property", f"{classes},{CROP},{CROP}\n")
     write_record(folder / "meta.json", "pack", {"images": total, **details, "names": manifest.names})
 
@@ -76,13 +74,12 @@ def decode_crop(reader: ImageReader, row: int, data: bytes) -> np.ndarray:
     return pixels
 
 
-def _copied(reader: ImageReader, rows: np.ndarray) -> Iterator[bytes]:
+def _copied(reader: ImageReader) -> Iterator[Payload]:
     """A pack's images. Decoding takes twenty times as long as copying, so only those that look odd are decoded."""
     header = b"none yet"
-    for row in rows.tolist():
-        data = reader.read(row)
-        if not (data.startswith(header) and data.endswith(b"\xff\xd9")):
-            decode_crop(reader, row, data)
+    for row, data in enumerate(reader.stream()):
+        if bytes(data[: len(header)]) != header or data[-1] != 0xD9 or data[-2] != 0xFF:
+            decode_crop(reader, row, data := bytes(data))
             frame = data.find(b"\xff\xc0\x00\x11\x08\x00\x70\x00\x70")  # a JPEG's "112×112, three channels"
             header = data[: frame + 9] if frame > 0 else header
         yield data
@@ -134,22 +131,19 @@ def pack_subset(
     An image that cannot be used is replaced by the identity's next, and an identity that runs out by the next one.
     """
     rows = sample_rows(manifest, subset, seed, exclude)
-    cropper = Cropper(manifest, detector)
-    with tempfile.TemporaryFile(dir=folder) as scratch:
-        encoded: Iterable[bytes]
-        if holds_crops(cropper.reader):
-            encoded = _copied(cropper.reader, rows)
-        else:
-            spool = _Spool(cropper, scratch)
+    chosen = manifest.take(rows)
+    how = {"root": str(manifest.root.resolve()), "subset": asdict(subset), "seed": seed, **(details or {})}
+    if holds_crops(reader := ImageReader(chosen)):
+        write_pack(folder, chosen, _copied(reader), how)
+    else:
+        with tempfile.TemporaryFile(dir=folder) as scratch:
+            spool = _Spool(cropper := Cropper(manifest, detector), scratch)
             while not spool.prepare(rows):
                 try:
                     rows = sample_rows(manifest, subset, seed, exclude, cropper.failed)
                 except Shortage as shortage:
                     raise cropper.error(f"{shortage} That is after {len(cropper.failed):,} images failed") from None
-            encoded = map(spool.read, rows.tolist())
-        chosen = manifest.take(rows)
-        how = {"root": str(manifest.root.resolve()), "subset": asdict(subset), "seed": seed, **(details or {})}
-        write_pack(folder, chosen, encoded, how)
+            write_pack(folder, chosen := manifest.take(rows), map(spool.read, rows.tolist()), how)
+        cropper.report(folder, final or folder)
     chosen.write(folder / "manifest.csv")
-    cropper.report(folder, final or folder)
     return chosen

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from insightface_cb.data.images import MAX_FILE, BadImage
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.packs import Pack, open_pack
+from insightface_cb.data.recordio import Payload
 
 
 class ImageReader:
@@ -56,10 +58,19 @@ class ImageReader:
         others = (os.path.join(self.manifest.root, unicodedata.normalize(form, path)) for form in ("NFC", "NFD"))
         return next(filter(os.path.exists, (listed, *others)), listed)
 
-    def sources(self) -> list[Path]:
-        """Its packs and a sample of its files, which no output may replace."""
-        rows = range(0, len(self.manifest), len(self.manifest) // 1000 + 1)
-        return [pack.file.path for pack in self.packs] + [self._file(row) for row in rows if not self.in_pack(row)]
+    def files(self) -> list[Path]:
+        return [pack.file.path for pack in self.packs] + [self._file(row) for row in np.flatnonzero(self._pack_of < 0)]
+
+    def stream(self) -> Iterator[Payload]:
+        """Every row in turn, and faster than `read` where all are in one pack."""
+        if len(self.packs) != 1 or self._pack_of.min() < 0:
+            yield from map(self.read, range(len(self.manifest)))
+            return
+        file = self.packs[0].file
+        starts = np.append(np.sort(self.packs[0].offsets), file.size)
+        sizes = starts[np.searchsorted(starts[:-1], self._offsets, side="right")] - self._offsets
+        for span in (slice(start, start + (1 << 16)) for start in range(0, len(sizes), 1 << 16)):
+            yield from file.payloads(self._offsets[span].tolist(), sizes[span].tolist(), self._keys[span].tolist())
 
     def read(self, row: int) -> bytes:
         if (pack := self._pack_of.item(row)) >= 0:
@@ -87,6 +98,11 @@ class ImageReader:
         for rows in np.array_split(loose, len(loose) // (1 << 16) + 1) if len(loose) else ():
             stamps[rows] = [stamp(self._located(path)) for path in self.manifest.paths_at(rows).to_pylist()]
         return stamps
+
+
+def sampled_files(manifest: Manifest) -> list[Path]:
+    """The files behind a thousand of its rows: no output may replace them."""
+    return ImageReader(manifest.take(np.arange(0, len(manifest), len(manifest) // 1000 + 1))).files()
 
 
 def fingerprint(manifest: Manifest, *, times: bool = True) -> str:

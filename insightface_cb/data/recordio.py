@@ -11,13 +11,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+import numpy as np
+
 from insightface_cb.errors import UserError
+
+Payload = bytes | memoryview
 
 MAGIC = b"\x0a\x23\xd7\xce"
 MAX_RECORD = 64 << 20
 MAX_LABEL = 1 << 24  # labels are float32, which is exact up to here
 _PART = struct.Struct("<4sI")
 _HEADER = struct.Struct("<IfQQ")
+_START = struct.Struct("<4sIIfQQ")  # both
+_PADDING = (b"", bytes(3), bytes(2), bytes(1))
 _LENGTH = (1 << 29) - 1
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 
@@ -44,6 +50,19 @@ def write_record(file: IO[bytes], record: bytes) -> int:
         file.write(_PART.pack(MAGIC, flag << 29 | len(piece)) + piece + bytes(-len(piece) % 4))
         for flag, piece in zip(flags, [*pieces, record[start:]], strict=True)
     )
+
+
+def write_images(file: IO[bytes], first_key: int, labels: Sequence[int], images: Sequence[Payload]) -> list[int]:
+    """Append a record for each image in one write, and return their sizes."""
+    pieces: list[Payload] = []
+    for key, (label, image) in enumerate(zip(labels, images, strict=True), first_key):
+        pieces += _START.pack(MAGIC, _HEADER.size + len(image), 0, label, key, 0), image, _PADDING[len(image) % 4]
+    joined = b"".join(pieces)
+    if np.count_nonzero(np.frombuffer(joined, "<u4") == int.from_bytes(MAGIC, "little")) > len(images):
+        records = (encode(first_key + at, label, bytes(images[at])) for at, label in enumerate(labels))
+        return [write_record(file, record) for record in records]  # one of them has to be cut
+    file.write(joined)
+    return [_START.size + (len(image) + 3) // 4 * 4 for image in images]
 
 
 class RecordFile:
@@ -105,6 +124,14 @@ class RecordFile:
     def payload(self, offset: int, key: int) -> bytes:
         record, _ = self.read(offset, key)
         return record[self._header(record, len(record), key)[2] :]
+
+    def payloads(self, offsets: list[int], sizes: list[int], keys: list[int]) -> Iterator[Payload]:
+        """`payload` for records of known size: one read and no copy, unless the record is unusual."""
+        for offset, size, key in zip(offsets, sizes, keys, strict=True):
+            data = os.pread(self._descriptor, size, offset) if _START.size <= size <= MAX_RECORD else b""
+            magic, length, count = _START.unpack_from(data)[:3] if len(data) == size > 0 else (b"", 0, 0)
+            start, end = _START.size + 4 * count, _PART.size + length
+            yield memoryview(data)[start:end] if magic == MAGIC and start <= end <= size else self.payload(offset, key)
 
     def peek(self, offset: int, key: int) -> tuple[float, int, bool, int]:
         """A record's first label, its id, whether it has a payload, and the offset of the next record."""

@@ -32,6 +32,7 @@ PATH = ("path", "imagepath", "filepath", "file", "filename", "image")
 MAX_LINE = 1 << 16
 _HEAD_LINES = 40
 _WHOLE = re.compile(r"\d+[.,](0{1,2}|0{4,})|\d([.,]\d+)?[eE][+-]?\d\d?")  # 1.000 may be one or a thousand
+_RISKY = re.compile(r""",["'=@+\-#\t\r]""")  # a field's start that calls for a closer look
 _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]+(?:e[+-]?\d+)?$))")
 
 
@@ -93,9 +94,16 @@ def _write(file: IO[str], header: Sequence[str], rows: Iterable[Sequence[object]
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(map(shield, header))
     quoting = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)  # for a row that would read as a comment
-    for row in rows:
-        cells = [shield(cell) if isinstance(cell, str) else cell for cell in row]
-        (quoting if str(cells[0])[:1] == "#" else writer).writerow(cells)
+    stream = iter(rows)
+    while chunk := list(islice(stream, 4096)):
+        plain = io.StringIO()
+        csv.writer(plain, lineterminator="\n").writerows(chunk)
+        if not _RISKY.search(f"\n{plain.getvalue()}".replace("\n", ",")):
+            file.write(plain.getvalue())
+            continue
+        for row in chunk:
+            cells = [shield(cell) if isinstance(cell, str) else cell for cell in row]
+            (quoting if str(cells[0])[:1] == "#" else writer).writerow(cells)
 
 
 @contextmanager

@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 from joblib import Parallel, delayed
-from threadpoolctl import ThreadpoolController
 
 from insightface_cb.console import Progress
 from insightface_cb.errors import UserError
 from insightface_cb.gallery.generating import generate
 from insightface_cb.gallery.pruning import mean_shift, survivors
+from insightface_cb.gallery.search import blas
 from insightface_cb.hardware import cores
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.specs import GALLERY_METHODS as METHODS
@@ -89,12 +88,11 @@ def _sample_identity(
     return Sampled(label, rows, clusters, kept, vectors)
 
 
-_blas = cache(ThreadpoolController)
 _Group = tuple[int, np.ndarray, np.ndarray | None]
 
 
 def _job(features: np.ndarray, groups: list[_Group], sampling: Sampling) -> list[Sampled]:
-    with _blas().limit(limits=1, user_api="blas"):  # more threads would round differently, and gain nothing here
+    with blas().limit(limits=1, user_api="blas"):  # more threads would round differently, and gain nothing here
         return [_sample_identity(features, label, rows, sampling, clusters) for label, rows, clusters in groups]
 
 
