@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+from joblib.externals.loky import get_reusable_executor
 
 from insightface_cb.data.embeddings import FeatureWriter, map_features
 
@@ -76,6 +77,11 @@ def mapped(path: Path, blocks: Iterator[np.ndarray]) -> np.ndarray:
     return map_features(path)
 
 
+def _alone(case: Case, args: argparse.Namespace) -> None:
+    case(args)
+    get_reusable_executor().shutdown()  # or the process would wait five minutes for joblib's idle workers
+
+
 def run(cases: Sequence[Case], parser: argparse.ArgumentParser) -> None:
     """Each case runs in a fresh process, with a scratch folder as `args.scratch`."""
     named = {case.__name__: case for case in cases}
@@ -87,7 +93,7 @@ def run(cases: Sequence[Case], parser: argparse.ArgumentParser) -> None:
     for name in args.cases or named:
         with tempfile.TemporaryDirectory() as scratch:
             args.scratch = Path(scratch)
-            process = multiprocessing.get_context("spawn").Process(target=named[name], args=(args,))
+            process = multiprocessing.get_context("spawn").Process(target=_alone, args=(named[name], args))
             process.start()
             process.join()
         if process.exitcode:
