@@ -65,20 +65,20 @@ def remove(args: Namespace) -> Answer:
 
 
 @contextmanager
-def _keeping_calibration(folder: Path, stored: Stored) -> Iterator[None]:
+def _keeping_calibration(stored: Stored) -> Iterator[None]:
     known = set(stored.gallery.thresholds)
     yield
     for fpir in stored.gallery.thresholds.keys() - known:
         note(f"calibrated: a distance below {stored.gallery.thresholds[fpir]:.4f} names {fpir:.2%} of strangers")
         try:
-            save_calibration(folder, stored)
+            save_calibration(stored)
         except OSError as error:  # a gallery that is only ours to read still answers
-            note(f"The threshold is not saved in {folder} ({error.strerror}).")
+            note(f"The threshold is not saved in {stored.folder} ({error.strerror}).")
 
 
 def calibrate(args: Namespace) -> Answer:
     stored = open_gallery(args.gallery)
-    with _keeping_calibration(args.gallery, stored):
+    with _keeping_calibration(stored):
         threshold = stored.gallery.calibrate(args.fpir)
     return {"fpir": args.fpir, "threshold": threshold}, f"threshold {threshold:.4f} for an FPIR of {args.fpir:g}"
 
@@ -87,12 +87,12 @@ def identify(args: Namespace) -> Answer:
     stored, failed = open_gallery(args.gallery), dict[int, str]()
     if is_embeddings(args.probes):
         probes = read_embeddings(args.probes, labelled=False)
-        editing.check_model(stored.sources.model, probes.model, args.probes)
+        editing.check_model(stored.model, probes.model, args.probes)
         manifest, features = probes.manifest, probes.features
     else:
         _needs_model(args.probes, args)
         manifest, embedder = open_source(args.probes, unlabelled=True), model_of(args)
-        editing.check_model(stored.sources.model, embedder.fingerprint, args.model)
+        editing.check_model(stored.model, embedder.fingerprint, args.model)
         cropper = Cropper(manifest, models.detect)
         features, failed = embed_rows(cropper, embedder)[cropper.usable()], cropper.failed
         if not len(features) and NO_FACE not in failed.values():
@@ -103,7 +103,7 @@ def identify(args: Namespace) -> Answer:
     for row, why in failed.items():
         answers[row]["error"] = why
     if len(features):
-        with _keeping_calibration(args.gallery, stored):
+        with _keeping_calibration(stored):
             names, distances = stored.gallery.identify(features, args.threshold, args.fpir, args.probes)
         for answer, name, distance in zip(
             (a for a in answers if "error" not in a), names, distances.tolist(), strict=True

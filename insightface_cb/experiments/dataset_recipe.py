@@ -17,7 +17,7 @@ from insightface_cb.experiments.claims import NO_VERDICT_ON_STAND_INS, Claim, ju
 from insightface_cb.experiments.inputs import Inputs, describe, short_name, stand_in_corpus
 from insightface_cb.experiments.options import Options, Settings
 from insightface_cb.experiments.recipe import Outcome, Plan, Recipe
-from insightface_cb.experiments.subsets import CBFACE_DEPTH, CORPUS, Tail, resolve, stand_in_for
+from insightface_cb.experiments.subsets import CBFACE_DEPTH, CORPUS, SHAPED, Tail, resolve, stand_in_for
 from insightface_cb.experiments.tabulating import Finished, Row
 from insightface_cb.specs import Balanced
 
@@ -87,6 +87,7 @@ class DatasetRecipe(Recipe):
             deepest = np.sort(shown.counts())[-5:]
             depth = min(CBFACE_DEPTH, int(deepest[0]))
             sheet = contact_sheet(sample(shown, Balanced(len(deepest), depth)), depth, models.detect)
+        inputs.notes += [SHAPED] * inputs.stand_in
         finished = Finished(rows, scores, paper, sheet=sheet)
         withheld = NO_VERDICT_ON_STAND_INS if inputs.stand_in else None
         data = ", ".join([*([describe(corpus)] if corpus else []), *map(short_name, options.datasets.values())])

@@ -11,6 +11,7 @@ from insightface_cb.specs import Balanced, LongTail, Subset
 CORPUS = "corpus"
 DATASETS = {"casia": "CASIA-WebFace", "ms1m": "MS1M-IBUG", "cbface": "BUPT-CBFace"}
 CBFACE_DEPTH = 12
+SHAPED = "Each named training set is a subset of the stand-in corpus, shaped like the real one."
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from insightface_cb.experiments.executing import execute
 from insightface_cb.experiments.inputs import Inputs, derives_from_ms1m, describe, stand_in_corpus
 from insightface_cb.experiments.options import Options, Settings
 from insightface_cb.experiments.recipe import Outcome, Plan, Recipe
-from insightface_cb.experiments.subsets import CORPUS
+from insightface_cb.experiments.subsets import CORPUS, SHAPED
 from insightface_cb.experiments.supply import Design, Supply
 from insightface_cb.experiments.tabulating import PAIR_SETS, RFW, Finished
 from insightface_cb.experiments.work import Work
@@ -78,6 +78,7 @@ class TrainingRecipe(Recipe):
         if CORPUS in paths:
             differences.insert(0, f"corpus {corpora[CORPUS].name} (paper: MillionCelebs, which is not public)")
         notes = [*inputs.notes, *work.failures(), *_below_the_floor(finished, work)]
+        notes += [SHAPED] * (inputs.stand_in and CORPUS not in roles)
         notes += [f"± is the standard deviation over {options.seeds} seeds."] * ((options.seeds or 1) > 1)
         notes += ["A verdict holds for this data and these settings."] * bool(paths and differences and claims)
         sources = {corpus.fingerprint: corpus for corpus in supply.corpora.values()}

@@ -7,6 +7,7 @@ import heapq
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,8 @@ from insightface_cb.metrics.vectors import unit
 
 KIND, CALIBRATION = "gallery", "calibration.json"
 _SHEET = 48
-# For each source vector: what pruning made of it, and its photo's size and time when it was embedded.
-STATE = np.dtype([("cluster", "<i4"), ("kept", "?"), ("size", "<i8"), ("time", "<i8")])
+# For each source vector: its identity, what pruning made of it, and its photo's size and time when it was embedded.
+STATE = np.dtype([("label", "<i4"), ("cluster", "<i4"), ("kept", "?"), ("size", "<i8"), ("time", "<i8")])
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,24 @@ def anchored(manifest: Manifest) -> Manifest:
 class Stored:
     """A gallery folder, opened."""
 
+    folder: Path
     gallery: Gallery
-    sources: Sources
+    model: str | None
     revision: str
+
+    @cached_property
+    def sources(self) -> Sources:
+        """Their manifest may have millions of rows, and only a change needs it."""
+        manifest = read_manifest(self.folder / "source" / "manifest.csv", complete=False)
+        if manifest.names != self.gallery.names or not np.array_equal(manifest.labels, self.gallery.source_labels):
+            raise _edited(self.folder)
+        return Sources(self.gallery.sources, manifest, map_features(self.folder / "source" / "state.npy"), self.model)
+
+
+def _edited(folder: Path) -> UserError:
+    return UserError(
+        f"The manifests in {folder} do not match its vectors. Build it again; change it by add and remove."
+    )
 
 
 def open_gallery(folder: Path) -> Stored:
@@ -75,31 +91,21 @@ def open_gallery(folder: Path) -> Stored:
     meta = files.read_record(folder / "meta.json", KIND)
     if not meta:
         raise UserError(f"{folder} is not a gallery. Make one with `insightface-cb gallery build`.")
-    vectors, features = map_features(folder / "features.npy"), map_features(folder / "source" / "features.npy")
-    listed, manifest = (read_manifest(path / "manifest.csv", complete=False) for path in (folder, folder / "source"))
-    state = map_features(folder / "source" / "state.npy")
-    if (
-        len(listed) != len(vectors)
-        or not len(manifest) == len(features) == len(state)
-        or listed.names != manifest.names
-    ):
-        raise UserError(
-            f"The manifests in {folder} do not match its vectors. Build it again; change it by add and remove."
-        )
-    if (np.diff(listed.labels) < 0).any():
-        raise UserError(f"The rows of {folder / 'manifest.csv'} have been reordered. Build the gallery again.")
+    vectors, listed = map_features(folder / "features.npy"), read_manifest(folder / "manifest.csv", complete=False)
+    features, state = (map_features(folder / "source" / name) for name in ("features.npy", "state.npy"))
+    if len(listed) != len(vectors) or len(features) != len(state) or (np.diff(listed.labels) < 0).any():
+        raise _edited(folder)
     calibration = files.read_record(folder / CALIBRATION, "calibration")
     known = calibration["thresholds"] if calibration.get("revision") == meta["revision"] else {}
     sampling, thresholds = Sampling(**meta["sampling"]), {float(fpir): value for fpir, value in known.items()}
-    gallery = Gallery(
-        listed.names, listed.labels, np.asarray(vectors), sampling, features, manifest.labels, state["kept"], thresholds
-    )
-    return Stored(gallery, Sources(features, manifest, state, meta["model"]), meta["revision"])
+    sources = features, state["label"], state["kept"]
+    gallery = Gallery(listed.names, listed.labels, np.asarray(vectors), sampling, *sources, thresholds)
+    return Stored(folder, gallery, meta["model"], meta["revision"])
 
 
-def save_calibration(folder: Path, stored: Stored) -> None:
+def save_calibration(stored: Stored) -> None:
     """Keep the thresholds found so far. They count only for the revision of the gallery that they were found on."""
-    with files.locked(folder):
+    with files.locked(folder := stored.folder):
         files.claim(folder, KIND, [CALIBRATION])
         fields = {"revision": stored.revision, "thresholds": stored.gallery.thresholds}
         files.write_record(folder / CALIBRATION, "calibration", fields)
@@ -151,6 +157,7 @@ def write_gallery(
 ) -> dict[str, Any]:
     """Fill `stage`, whose `source/features.npy` holds the sources' vectors. `reuse` names identities to carry over."""
     manifest, state = sources.manifest, sources.state.copy()
+    state["label"] = manifest.labels
     stale = np.array([not reuse or name not in reuse[1] for name in manifest.names])
     rows = np.flatnonzero(stale[manifest.labels])
     streams = [sample_identities(sources.features, rows, manifest.labels[rows], sampling)]

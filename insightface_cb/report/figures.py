@@ -30,8 +30,8 @@ def _lines(axes: Any, panel: Panel) -> None:
         elif style == "points":
             marker = {"marker": _MARKERS[at % len(_MARKERS)], "markersize": 5, "fillstyle": "none", "capsize": 2}
             axes.errorbar(series["x"], series["y"], series.get("error"), **marker, **look)
-        else:
-            axes.plot(series["x"], series["y"], **look)
+        else:  # each thinner than the last, so that curves which coincide all show
+            axes.plot(series["x"], series["y"], linewidth=max(1, 3 - 0.4 * at), **look)
     for name, axis, scale in (("x", axes.xaxis, axes.set_xscale), ("y", axes.yaxis, axes.set_yscale)):
         if name in panel.get("log", "") and any(max(s.get(name) or [0]) > 0 for s in panel["series"]):  # type: ignore[call-overload]
             scale("log")
@@ -48,7 +48,8 @@ def _lines(axes: Any, panel: Panel) -> None:
 def _scatter(axes: Any, panel: Panel) -> None:
     series = panel["series"][0]
     axes.scatter(series["x"], series["y"], s=5, c=matplotlib.colormaps["tab20"](np.array(series["z"], int) % 20))
-    axes.set_axis_off()
+    axes.set(xticks=[], yticks=[])
+    axes.spines[:].set(visible=True, color="0.7")
 
 
 def _heatmap(axes: Any, panel: Panel) -> None:
