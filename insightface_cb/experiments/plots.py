@@ -59,7 +59,7 @@ class Sweep(Plot):
             xs, mine = [row.at[self.x] for row in group], [cells[row.key] for row in group]
             name = f"{self.by} {label}" if label[:1].isdigit() else label or "ours"
             series.append({"label": name, "x": xs, "y": [cell["value"] for cell in mine], "style": "points"})
-            if "std" in mine[0] and "y" not in self.log:
+            if "std" in mine[0] and not self.by:  # several lines' bars would hide each other
                 series[-1]["error"] = [cell["std"] for cell in mine]
         for row in (row for row in rows if self.x not in row.at):
             series.append(

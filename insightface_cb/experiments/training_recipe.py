@@ -96,5 +96,5 @@ def _below_the_floor(finished: Finished, work: Work) -> list[str]:
     means = {row.key: finished.cell(row, "avg").get("value") for row in finished.rows}
     floors = [mean for key, mean in means.items() if mean is not None and work.tasks[key][0].models[0].untrained]
     low = [row for row in finished.rows if not row.aside and floors and (means[row.key] or 101) <= min(floors)]
-    advice = "so they say more about a short training than about their data. Try more --epochs, or --scale 16"
-    return [f"{len(low)} rows do not beat the untrained network, {advice}."] * bool(low)
+    advice = "Such a row shows a short training, and nothing about its data. Try more --epochs"
+    return [f"Rows that do not beat the untrained network: {len(low)}. {advice}."] * bool(low)

@@ -81,7 +81,9 @@ def draw(figure: Figure, results: Results) -> bytes:
             {"lines": _lines, "scatter": _scatter, "heatmap": _heatmap}[panel.get("kind", "lines")](axes, panel)
             axes.set(title=panel.get("title", ""), xlabel=panel.get("x", ""), ylabel=panel.get("y", ""))
         canvas.suptitle(figure["title"], weight="bold")
-        caption = textwrap.fill(" ".join(heading(results)), int(16 * width))
+        bars = any("error" in series for panel in panels for series in panel["series"])
+        remarks = heading(results) + ["Bars: the standard deviation over seeds or splits."] * bars
+        caption = textwrap.fill(" ".join(remarks), int(16 * width))
         canvas.supxlabel(caption, size=8, color="#B00020" if results["stand_in"] else "0.3")
         buffer = io.BytesIO()
         canvas.savefig(buffer, format="png", dpi=120, metadata={"Software": None})
