@@ -105,6 +105,14 @@ def test_an_ambiguous_manifest_names_its_cause(cli, content, message):
     assert message in cli.fails("stats", "m.csv")
 
 
+def test_an_unclosed_quote_does_not_swallow_the_names_below_it():
+    Path("out.txt").write_text('Ann\n"Bo\nCy\n')
+    with pytest.raises(UserError, match="never closed"):
+        read_people(Path("out.txt"), [])
+    Path("out.txt").write_text('identity,why\nAnn,"two\nlines"\nCy\n')
+    assert read_people(Path("out.txt"), []) == ["Ann", "Cy"]
+
+
 def test_a_repeated_row_counts_once(cli):
     Path("m.csv").write_text("identity,path\na,1.jpg\na,2.jpg\na,1.jpg\n")
     assert cli("stats", "m.csv")["images"] == 2

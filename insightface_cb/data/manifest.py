@@ -128,8 +128,6 @@ def read_manifest(path: Path, *, complete: bool = True) -> Manifest:
         identity, location = fields
         if complete and not (identity and location):
             raise ValueError(f"the {'path' if identity else 'identity'} is empty")
-        if "\n" in location:
-            raise ValueError("a quotation mark is never closed")
         return text.unshield(identity), text.posix(text.unshield(location))
 
     def headless(fields: list[str]) -> tuple[str, str]:

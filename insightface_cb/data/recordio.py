@@ -150,5 +150,5 @@ class RecordFile:
         offset = count = 0
         while offset < self.size:
             _, identifier, _, end = self.peek(offset, count)
-            yield min(identifier, 2**62), offset
+            yield identifier if identifier < 2**53 else count, offset
             offset, count = end, count + 1

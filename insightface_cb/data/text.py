@@ -188,7 +188,7 @@ def _layout(path: Path, expected: str, parse: Callable[[list[str]], object], col
         if not line.strip(" \t\r\n,;|"):
             continue
         reason = ""
-        for _, separator, fields in sorted((s for s in splits if s[0] == index), key=lambda s: len(s[2]) == 1):
+        for _, separator, fields in sorted((s for s in splits if s[0] == index and s[2]), key=lambda s: len(s[2]) == 1):
             try:
                 parse(fields)
             except ValueError as error:
@@ -240,6 +240,11 @@ def read_rows(
                         raise ValueError(f"it has {len(fields)} fields and the header {width}; quote the names")
                     fields += [""] * (width - len(fields))
                     fields = [fields[position] for position in positions]
+                # Only a remark in a column that we do not need may span lines.
+                if reader.line_num > count and any(
+                    "\n" in field for field in fields[: len(columns) if positions else None]
+                ):
+                    raise ValueError("a quotation mark above this line is never closed")
                 row = parse(fields)
             except ValueError as error:
                 line = layout.skip + (reader.line_num or count)
