@@ -172,6 +172,8 @@ class Task:
                 scores.update(archive)
         if len(self.models) == 1 and (result := self.models[0].training and runs.result(self.models[0].place)):
             losses = runs.read_losses(self.models[0].place)
-            parts = np.array_split(np.column_stack([np.arange(len(losses)) + 1, losses]), min(len(losses), 200))
+            parts = np.array_split(
+                np.column_stack([np.arange(len(losses)) + 1, losses]), min(-(-len(losses) // 8), 200)
+            )
             scores.update({"loss": np.array([result["loss"]]), "curve:loss": np.array([p.mean(axis=0) for p in parts])})
         return scores

@@ -26,7 +26,16 @@ def _lines(axes: Any, panel: Panel) -> None:
         look = {"color": "0.45" if style == "dotted" else _COLOURS[at % len(_COLOURS)], "label": series["label"]}
         look["linestyle"] = {"dashed": "--", "dotted": ":"}.get(style, "-" if at < len(_COLOURS) else "-.")
         if "x" not in series:
-            axes.axhline(series["y"][0], **look)
+            level, drawn = (
+                series["y"][0],
+                [y for other in panel["series"] if other.get("style") != "dotted" for y in other["y"]],
+            )
+            if (
+                style == "dotted" and drawn and min(drawn) - level > 2 * np.ptp(drawn)
+            ):  # a far floor would flatten the rest
+                axes.plot([], [], **{**look, "label": f"{series['label']}: {level:.1f}, off the scale"})
+            else:
+                axes.axhline(level, **look)
         elif style == "points":
             marker = {"marker": _MARKERS[at % len(_MARKERS)], "markersize": 5, "fillstyle": "none", "capsize": 2}
             axes.errorbar(series["x"], series["y"], series.get("error"), **marker, **look)
