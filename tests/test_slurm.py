@@ -77,7 +77,7 @@ def table(crops, tmp_path_factory):
     folder = tmp_path_factory.mktemp("here")
     write_bin(folder / "bench/lfw.bin")
     command = ["run", "table4_breadth", f"--corpus={crops}", f"--benchmarks={folder}/bench", "--network=tiny"]
-    command += ["--min-images=0", "--images=40", "--depths=5", "--epochs=20", "--batch-size=8"]
+    command += ["--min-images=0", "--images=40", "--depths=5", "--epochs=40", "--batch-size=8"]
     assert main([*command, f"--store={folder}/store", f"--out={folder}/out"]) == 0
     return command, (folder / "out/table.csv").read_text()
 

@@ -48,6 +48,8 @@ class Worker:
 
 
 def _work() -> None:
+    # Slurm's warning before a time limit reaches the whole job. It would kill us unsaved; the parent stops us instead.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     task, devices = pickle.load(sys.stdin.buffer)
 
     def stop_with_parent() -> None:
