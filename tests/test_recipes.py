@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 from helpers import clustered_people, rows_of, write_bin, write_embeddings
 
+from insightface_cb.experiments import training_recipe
 from insightface_cb.experiments.recipe import load_recipe, recipe_folders
 from insightface_cb.experiments.tabulating import read_paper
 from insightface_cb.standin import sets
+from insightface_cb.steps import Task
 
 QUICK = ("--network", "tiny", "--epochs", 0.5, "--batch-size", 8)
 TABLE4 = ("run", "table4_breadth", *QUICK, "--images", 40, "--depths", "10,5", "--min-images", 0)
@@ -134,6 +136,18 @@ def test_rows_that_cannot_be_had_stop_the_run_with_sizes_that_work(crops, cli):
     assert "Every row works with --images 57." in error
     assert not Path("results/store/packs").exists()
     assert cli(*TABLE4, "--corpus", crops, "--images", 57, "--dry-run")
+    remedy = cli.fails("run", "table4_breadth", "--corpus", crops).rpartition("works with ")[2].strip(".\n").split()
+    assert remedy == ["--images", "54", "--depths", "12,10,8", "--min-images", "0"]
+    assert cli("run", "table4_breadth", "--corpus", crops, *remedy, "--dry-run")
+
+
+def test_a_row_below_the_untrained_floor_gets_no_verdict(crops, cli, monkeypatch):
+    write_bin(Path("bench/lfw.bin"))
+    monkeypatch.setattr(training_recipe, "execute", lambda *_: None)
+    for floor, verdict in ((50, "provisionally supported (one seed)"), (75, "no verdict (below the floor)")):
+        means = {"untrained tiny": floor, "breadth 4, depth 10": 90, "breadth 8, depth 5": 70}
+        monkeypatch.setattr(Task, "scores", lambda task, means=means: {"lfw": np.full(20, float(means[task.label]))})
+        assert [c["verdict"] for c in cli(*TABLE4, "--corpus", crops, "--benchmarks", "bench")["claims"]] == [verdict]
 
 
 def test_two_recipes_at_once_train_a_shared_model_once(crops, spawn):

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from insightface_cb.data.sampling import Shortage, check_supply, usable_counts
 from insightface_cb.errors import UserError
 from insightface_cb.experiments.claims import Claim
@@ -70,24 +72,38 @@ class Supply:
                         raise Shortage(f"{settings.images:,} images at depth {subset.depth} are fewer than two people.")
                     check_supply(counts[experiment.role], subset)
                 except Shortage as shortage:
-                    found.setdefault(str(shortage), row.name)
+                    found.setdefault(str(shortage), " / ".join(row.labels.values()))
         return found
 
-    def check(self, design: Callable[[Settings], Design], settings: Settings) -> None:
-        """Stop before any training, with the largest round size at which every row can be had."""
-        shortages = self._shortages(design(settings)[0], settings)
-        if not shortages:
-            return
-        remedy = "No --images alone mends that: change --depths, --identities or --min-images too."
+    def _largest(self, design: Callable[[Settings], Design], settings: Settings) -> Settings | None:
+        """The settings at the largest round number of images that every row can have."""
         round_numbers = {digits * 10**power for power in range(9) for digits in range(10, 100)}
-        for images in sorted((number for number in round_numbers if number < settings.images), reverse=True):
-            smaller = replace(settings, images=images, identities=settings.identities * images // settings.images)
+        for images in [settings.images, *sorted((n for n in round_numbers if n < settings.images), reverse=True)]:
+            smaller = replace(
+                settings, images=images, identities=settings.identities * images // max(settings.images, 1)
+            )
             if settings.identities and smaller.identities < 2:
                 break
             if not self._shortages(design(smaller)[0], smaller):
-                identities = f" --identities {smaller.identities}" * bool(smaller.identities)
-                remedy = f"Every row works with --images {images}{identities}."
-                break
+                return smaller
+        return None
+
+    def check(self, design: Callable[[Settings], Design], settings: Settings) -> None:
+        """Stop before any training, with sizes at which every row can be had."""
+        shortages = self._shortages(design(settings)[0], settings)
+        if not shortages:
+            return
+        deepest = min(int(np.sort(usable_counts(c.manifest, c.excluded))[-2:][0]) for c in self.corpora.values())
+        depths = tuple(depth for depth in settings.depths if depth <= deepest) or (max(deepest, 1),) * bool(
+            settings.depths
+        )
+        found = self._largest(design, settings) or self._largest(design, replace(settings, min_images=0, depths=depths))
+        remedy = "Give more data, or ask for fewer images of each identity."
+        if found:
+            sizes = ((name, getattr(found, name)) for name in ("images", "identities", "depths", "min_images"))
+            changed = [(name, np.atleast_1d(size)) for name, size in sizes if size != getattr(settings, name)]
+            flags = (f"--{name.replace('_', '-')} {','.join(map(str, size))}" for name, size in changed)
+            remedy = f"Every row works with {' '.join(flags)}."
         corpora = " and ".join(dict.fromkeys(map(describe, self.corpora.values())))
         lines = [f"  row {row}: {why}" for why, row in shortages.items()]
         raise UserError("\n".join([f"{corpora} cannot supply:", *lines, remedy]))

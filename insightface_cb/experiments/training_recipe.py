@@ -70,14 +70,20 @@ class TrainingRecipe(Recipe):
         finished = Finished(work.rows, scores, paper, [column for column in self._columns if column in PAIR_SETS])
         tainted = any(derives_from_ms1m(role, corpus) for role, corpus in corpora.items())
 
+        low = _below_the_floor(finished, work)
+
         def withheld(claim: Claim) -> str | None:
-            on_rfw = "no verdict (RFW's people are in MS1M)" if tainted and claim.column.startswith("rfw") else None
-            return NO_VERDICT_ON_STAND_INS if inputs.stand_in else on_rfw
+            if inputs.stand_in:
+                return NO_VERDICT_ON_STAND_INS
+            if tainted and claim.column.startswith("rfw"):
+                return "no verdict (RFW's people are in MS1M)"
+            return "no verdict (below the floor)" if {claim.higher, claim.lower} & low else None
 
         differences = settings.differences(base)
         if CORPUS in paths:
             differences.insert(0, f"corpus {corpora[CORPUS].name} (paper: MillionCelebs, which is not public)")
-        notes = [*inputs.notes, *work.failures(), *_below_the_floor(finished, work)]
+        notes = [*inputs.notes, *work.failures()]
+        notes += [f"Rows that do not beat the untrained network: {len(low)}. Try more --epochs."] * bool(low)
         notes += [SHAPED] * (inputs.stand_in and CORPUS not in roles)
         notes += [f"± is the standard deviation over {options.seeds} seeds."] * ((options.seeds or 1) > 1)
         notes += ["A verdict holds for this data and these settings."] * bool(paths and differences and claims)
@@ -92,9 +98,9 @@ class TrainingRecipe(Recipe):
         return Outcome(finished, inputs.stand_in, data, notes, differences, verdicts, provenance)
 
 
-def _below_the_floor(finished: Finished, work: Work) -> list[str]:
-    means = {row.key: finished.cell(row, "avg").get("value") for row in finished.rows}
-    floors = [mean for key, mean in means.items() if mean is not None and work.tasks[key][0].models[0].untrained]
-    low = [row for row in finished.rows if not row.aside and floors and (means[row.key] or 101) <= min(floors)]
-    advice = "Such a row shows a short training, and nothing about its data. Try more --epochs"
-    return [f"Rows that do not beat the untrained network: {len(low)}. {advice}."] * bool(low)
+def _below_the_floor(finished: Finished, work: Work) -> set[str]:
+    """The rows whose average does not beat an untrained network's."""
+    means = {row.key: mean for row in finished.rows if (mean := finished.cell(row, "avg").get("value")) is not None}
+    floors = [mean for key, mean in means.items() if work.tasks[key][0].models[0].untrained]
+    designed = (row.key for row in finished.rows if not row.aside and row.key in means)
+    return {key for key in designed if floors and means[key] <= min(floors)}
