@@ -18,6 +18,7 @@ from insightface_cb.data.manifest import Manifest, read_manifest
 from insightface_cb.data.packing import holds_crops, pack_subset
 from insightface_cb.data.reader import ImageReader
 from insightface_cb.data.sources import find_pack, open_source
+from insightface_cb.devices import is_small
 from insightface_cb.specs import Balanced, Subset, Training
 from insightface_cb.store import Store
 
@@ -136,6 +137,11 @@ class Task:
     @property
     def label(self) -> str:
         return " + ".join(model.label for model in self.models)
+
+    @property
+    def small(self) -> bool:
+        """Whether it trains nothing but networks for CPUs."""
+        return all(model.training is None or is_small(model.training) for model in self.models)
 
     def _place(self, test: Test) -> Path:
         return self.store.place("scores", [model.key for model in self.models], test.name, test.fingerprint)

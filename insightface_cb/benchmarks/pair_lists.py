@@ -41,10 +41,6 @@ class PairList:
         return np.array([index[keys[image]] for image in self.images])
 
 
-def _stem(path: str) -> str:
-    return text.posix(path.rpartition(".")[0] if text.is_image(path) else path)
-
-
 def _person(image: str) -> str:
     *folders, name = image.split("/")
     return folders[-1] if folders else re.sub(r"_\d+$", "", name)
@@ -53,14 +49,14 @@ def _person(image: str) -> str:
 def _parse(fields: list[str]) -> tuple[list[str], bool] | int:
     """One or two images and whether they match, or the number of pairs that LFW's first line announces."""
     if len(fields) == 2 and text.is_image(fields[0]):
-        return [_stem(fields[0])], text.integer(fields[1]) > 0
+        return [text.stem(fields[0])], text.integer(fields[1]) > 0
     if len(fields) <= 2:
         return 2 * int(np.prod([text.integer(field) for field in text.exactly(fields, 1, 2)]))
     if len(fields) == 3 and text.is_image(fields[0]):
         flag = _FLAGS[fields[2].lower()] if fields[2].lower() in _FLAGS else text.integer(fields[2])
         if flag > 1:
             raise ValueError(f"{fields[2]!r} is neither 1 nor 0")
-        return [_stem(fields[0]), _stem(fields[1])], bool(flag)
+        return [text.stem(fields[0]), text.stem(fields[1])], bool(flag)
     named = [fields[0], fields[1], fields[0], fields[2]] if len(fields) == 3 else text.exactly(fields, 4)
     return [f"{name}/{name}_{text.integer(at):04d}" for name, at in (named[:2], named[2:])], len(fields) == 3
 
@@ -96,7 +92,7 @@ def read_cfp(split: Path) -> PairList:
 
     def listed(letter: str) -> dict[int, str]:
         def parse(fields: list[str]) -> tuple[int, str]:
-            return text.integer(text.exactly(fields, 2)[0]), "/".join(_stem(fields[1]).split("/")[-3:])
+            return text.integer(text.exactly(fields, 2)[0]), "/".join(text.stem(fields[1]).split("/")[-3:])
 
         return dict(text.read_rows(protocol / f"Pair_list_{letter}.txt", "an index and a path", parse))
 

@@ -103,11 +103,17 @@ def walk_images(folder: Path | str, prefix: str = "", above: frozenset[str] = fr
             yield from walk_images(entry.path, f"{prefix}{entry.name}/", above)
 
 
-def _read_folder(folder: Path, unlabelled: bool) -> Manifest:
-    folders = [entry for entry in visible(folder) if entry.is_dir() and not _is_other_output(entry)]
-    names = [entry.name for entry in folders]
+def _wraps_images(folder: Path) -> bool:
+    """Whether the identity folders lie in `images/`."""
+    if not (folder / "images").is_dir():
+        return False
+    names = [entry.name for entry in visible(folder) if entry.is_dir() and not _is_other_output(entry)]
     wrapped = names == ["images"] or ("images" in names and (folder / "landmark.tsv").exists())
-    if wrapped and any(entry.is_dir() for entry in visible(folder / "images")):
+    return wrapped and any(entry.is_dir() for entry in visible(folder / "images"))
+
+
+def _read_folder(folder: Path, unlabelled: bool) -> Manifest:
+    if _wraps_images(folder):
         folder = folder / "images"
     manifest = Manifest.from_rows(((p[: max(p.find("/"), 0)], p) for p in walk_images(folder)), folder)
     if not len(manifest):

@@ -27,6 +27,7 @@ Columns = Sequence[Sequence[str]]  # for each column, the header names that it g
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".jpe", ".png", ".bmp", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
 _UNREADABLE_SUFFIXES = (".heic", ".heif", ".avif", ".gif", ".jp2", ".jxl")  # photos all the same, to list as failed
+_PHOTO_SUFFIXES = IMAGE_SUFFIXES + _UNREADABLE_SUFFIXES
 IDENTITY = ("identity", "person", "subject", "label", "class", "name", "identityname", "classid", "id")
 PATH = ("path", "imagepath", "filepath", "file", "filename", "image")
 MAX_LINE = 1 << 16
@@ -37,7 +38,7 @@ _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]+(?:e[+-]?\d+)?$))")
 
 
 def is_image(name: str) -> bool:
-    return name.lower().endswith(IMAGE_SUFFIXES) or name.lower().endswith(_UNREADABLE_SUFFIXES)
+    return name.lower().endswith(_PHOTO_SUFFIXES)
 
 
 def integer(text: str) -> int:
@@ -63,10 +64,14 @@ def posix(path: str) -> str:
     return path.replace("\\", "/").removeprefix("./")
 
 
+def stem(path: str) -> str:
+    """A listed image's path without its extension."""
+    return posix(path.rpartition(".")[0] if is_image(path) else path)
+
+
 def path_key(path: str) -> str:
     """What two lists' spellings of an image's path share: no extension, no `..`, and one case and form of accent."""
-    path = path.rpartition(".")[0] if is_image(path) else path
-    parts = (part for part in posix(path).split("/") if part not in ("", ".", ".."))
+    parts = (part for part in stem(path).split("/") if part not in ("", ".", ".."))
     return unicodedata.normalize("NFC", "/".join(parts)).casefold()
 
 

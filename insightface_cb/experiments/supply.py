@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -46,6 +47,10 @@ class Supply:
     inputs: Inputs
     corpora: dict[str, Corpus]
 
+    @cached_property
+    def _counts(self) -> dict[str, np.ndarray]:
+        return {role: usable_counts(corpus.manifest, corpus.excluded) for role, corpus in self.corpora.items()}
+
     def subset(self, experiment: Experiment, settings: Settings) -> tuple[Subset, int]:
         """The subset, and the number of images that sets the training's length."""
         data = experiment.data
@@ -55,22 +60,20 @@ class Supply:
             return resolve(data, self.inputs.reference), data.images
         if isinstance(data, Balanced):
             return resolve(data), settings.images
-        corpus = self.corpora[data]
-        counts = usable_counts(corpus.manifest, corpus.excluded)
+        counts = self._counts[data]
         if 0 < settings.images < counts.sum():  # fewer people, in the same shape
             return Balanced(max(2, round((counts > 0).sum() * settings.images / counts.sum()))), settings.images
         return Balanced(), int(counts.sum())
 
     def _shortages(self, rows: Sequence[Trained], settings: Settings) -> dict[str, str]:
-        counts = {role: usable_counts(corpus.manifest, corpus.excluded) for role, corpus in self.corpora.items()}
         found: dict[str, str] = {}
         for row in rows:
-            for experiment in (experiment for experiment in row.experiments if experiment.role in counts):
+            for experiment in (experiment for experiment in row.experiments if experiment.role in self.corpora):
                 subset = self.subset(experiment, settings)[0]
                 try:
                     if isinstance(subset, Balanced) and subset.breadth is not None and subset.breadth < 2:
                         raise Shortage(f"{settings.images:,} images at depth {subset.depth} are fewer than two people.")
-                    check_supply(counts[experiment.role], subset)
+                    check_supply(self._counts[experiment.role], subset)
                 except Shortage as shortage:
                     found.setdefault(str(shortage), " / ".join(row.labels.values()))
         return found
@@ -93,10 +96,10 @@ class Supply:
         shortages = self._shortages(design(settings)[0], settings)
         if not shortages:
             return
-        deepest = min(int(np.sort(usable_counts(c.manifest, c.excluded))[-2:][0]) for c in self.corpora.values())
-        depths = tuple(depth for depth in settings.depths if depth <= deepest) or (max(deepest, 1),) * bool(
-            settings.depths
-        )
+        deepest = min(int(np.sort(counts)[-2:][0]) for counts in self._counts.values())
+        depths = tuple(depth for depth in settings.depths if depth <= deepest)
+        if settings.depths and not depths:
+            depths = (max(deepest, 1),)
         found = self._largest(design, settings) or self._largest(design, replace(settings, min_images=0, depths=depths))
         remedy = "Give more data, or ask for fewer images of each identity."
         if found:

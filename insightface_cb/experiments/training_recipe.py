@@ -22,6 +22,10 @@ class TrainingRecipe(Recipe):
     design: Callable[[Settings], Design]  # the rows and the claims, at any size
 
     @property
+    def _published(self) -> Settings:
+        return replace(self.paper, paper_networks=self.paper.networks)
+
+    @property
     def _columns(self) -> list[str]:
         return [column for table in self.tables for column in table.columns]
 
@@ -32,8 +36,7 @@ class TrainingRecipe(Recipe):
 
     def _paths(self, options: Options) -> dict[str, Path]:
         """The user's data by role. None at all means the stand-in faces."""
-        paper = replace(self.paper, paper_networks=self.paper.networks)
-        roles = list(dict.fromkeys(e.role for row in self.design(paper)[0] for e in row.experiments))
+        roles = list(dict.fromkeys(e.role for row in self.design(self._published)[0] for e in row.experiments))
         options.refuse("it trains its models on images", "embeddings")
         if not (options.corpus or options.datasets):
             options.refuse("without your data it runs on stand-in faces, who are nobody", "exclude")
@@ -49,7 +52,7 @@ class TrainingRecipe(Recipe):
         return {role: options.datasets[role] for role in roles if role in options.datasets}
 
     def run(self, options: Options, paper: dict[str, dict[str, str]]) -> Outcome | Plan:
-        paths, base = self._paths(options), replace(self.paper, paper_networks=self.paper.networks)
+        paths, base = self._paths(options), self._published
         inputs = Inputs(options, stand_in=not paths)
         settings = (base if paths else base.for_stand_in()).changed(options.choices)
         rows, claims = self.design(settings)

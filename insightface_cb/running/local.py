@@ -41,12 +41,11 @@ def run_here(tasks: Sequence[Task], slots: list[list[str]]) -> None:
     def run(task: Task) -> None:
         slot = free.get()
         # One thread for a small network, so that its result does not depend on the number of cores.
-        small = all(model.training is None or is_small(model.training) for model in task.models)
         threads = (
             None
             if slot[0] != CPU
             else 1
-            if small and any(m.training for m in task.models)
+            if task.small and any(m.training for m in task.models)
             else max(1, cores() // len(slots))
         )
         try:

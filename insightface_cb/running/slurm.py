@@ -14,7 +14,7 @@ from typing import Any
 import submitit
 
 from insightface_cb.console import note
-from insightface_cb.devices import CPU, check_cpu_can_finish, choose_devices, has_cuda_build, is_small
+from insightface_cb.devices import CPU, check_cpu_can_finish, choose_devices, has_cuda_build
 from insightface_cb.errors import Interrupted, UserError
 from insightface_cb.hardware import cores
 from insightface_cb.running.worker import Worker
@@ -34,8 +34,7 @@ class _Job:
         self.worker: Worker | None = None
 
     def __call__(self) -> None:
-        small = all(model.training is None or is_small(model.training) for model in self.task.models)
-        threads = (1 if small else cores()) if self.on_cpu else None
+        threads = (1 if self.task.small else cores()) if self.on_cpu else None
         self.worker = Worker(self.task, [CPU] if self.on_cpu else choose_devices("gpu:0"), threads)
         try:
             self.worker.wait(note)
