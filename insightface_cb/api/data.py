@@ -221,7 +221,7 @@ def pack(
     subset = sizes.subset(sampling.usable_counts(manifest, exclusion.identities))
     diverse = None
     if embeddings:
-        from insightface_cb.gallery.selecting import diverse_selection
+        from insightface_cb.gallery.selection import diverse_selection
 
         diverse = diverse_selection(manifest, as_path(embeddings))
         note(f"{(~diverse.keep).sum():,} images cannot be chosen, as `audit` flags them or they gave no vector")

@@ -12,13 +12,13 @@ from insightface_cb.data.sources import open_source
 from insightface_cb.errors import UserError, option
 from insightface_cb.formats.text import write_csv
 from insightface_cb.gallery.answers import Candidate
-from insightface_cb.gallery.calibration import DEFAULT_FPIR
 from insightface_cb.gallery.faces import Box, FoundFaces, check_model, faces_in_files
-from insightface_cb.gallery.identifying import Gallery
-from insightface_cb.gallery.sampling import Sampling
+from insightface_cb.gallery.gallery import Gallery
+from insightface_cb.gallery.methods.sampling import Sampling
 from insightface_cb.gallery.storage import editing, naming, photos, replacing
 from insightface_cb.gallery.storage.editing import GalleryState
 from insightface_cb.gallery.storage.folder import KIND, open_gallery, save_thresholds
+from insightface_cb.gallery.thresholds import DEFAULT_FPIR
 from insightface_cb.models import ModelLike, as_embedder
 from insightface_cb.models.embeddings import Embedder, Embeddings, is_embeddings, read_embeddings
 from insightface_cb.system import outputs

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from insightface_cb.gallery import evaluation
-from insightface_cb.gallery.calibration import DEFAULT_FPIR
-from insightface_cb.gallery.sampling import Sampling
+from insightface_cb.gallery.methods.sampling import Sampling
+from insightface_cb.gallery.thresholds import DEFAULT_FPIR
 from insightface_cb.models.embeddings import read_embeddings
 from insightface_cb.specs import ALL_GALLERY_METHODS
 from insightface_cb.system.files import AnyPath

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from insightface_cb.errors import UserError, option
-from insightface_cb.gallery.identifying import DEFAULT_FPIR, labelled
-from insightface_cb.gallery.sampling import Sampling, sample_identities
+from insightface_cb.gallery.gallery import DEFAULT_FPIR, labelled
+from insightface_cb.gallery.methods.sampling import Sampling, sample_identities
 from insightface_cb.gallery.search import half_squares, nearest
 from insightface_cb.gallery.splits import Split, split
 from insightface_cb.metrics.open_set import OpenSet

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from insightface_cb.gallery.sampling import Sampled, Sampling, sample_identities
+from insightface_cb.gallery.methods.sampling import Sampled, Sampling, sample_identities
 from insightface_cb.gallery.scale import Scale, canonical_order, scale_after_change
 from insightface_cb.gallery.splits import rows_by_label
 from insightface_cb.metrics.vectors import unit

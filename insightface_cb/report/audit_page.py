@@ -15,7 +15,7 @@ from insightface_cb.faces.alignment import warp
 from insightface_cb.faces.detection import find_faces
 from insightface_cb.formats import images
 from insightface_cb.gallery.audit.findings import Findings, Mixed
-from insightface_cb.gallery.doubles import Double
+from insightface_cb.gallery.duplicates import Double
 from insightface_cb.specs import CROP
 from insightface_cb.system.hardware import cores
 from insightface_cb.system.threads import in_threads

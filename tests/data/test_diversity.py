@@ -13,7 +13,7 @@ from insightface_cb.data.diversity import Diverse, cover, matching_rows
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.sampling import sample
 from insightface_cb.data.sources import open_source
-from insightface_cb.gallery.selecting import diverse_selection
+from insightface_cb.gallery.selection import diverse_selection
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.models.embeddings import read_embeddings
 from insightface_cb.specs import Balanced

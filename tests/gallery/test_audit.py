@@ -13,7 +13,7 @@ from insightface_cb.api.audit import audit
 from insightface_cb.data.reader import ImageReader
 from insightface_cb.data.sources import open_source
 from insightface_cb.errors import UserError
-from insightface_cb.gallery.sampling import flagged
+from insightface_cb.gallery.methods.sampling import flagged
 
 
 class Page(HTMLParser):

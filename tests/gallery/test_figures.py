@@ -9,8 +9,8 @@ import pytest
 from insightface_cb.gallery.audit.examining import examine
 from insightface_cb.gallery.audit.findings import find
 from insightface_cb.gallery.evaluation import Trial, halves
+from insightface_cb.gallery.methods.sampling import Sampling
 from insightface_cb.gallery.noise import Noise
-from insightface_cb.gallery.sampling import Sampling
 from insightface_cb.gallery.splits import Split, random_places, split
 from insightface_cb.models.embeddings import read_embeddings
 

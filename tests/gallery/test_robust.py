@@ -7,12 +7,14 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from insightface_cb.errors import UserError
-from insightface_cb.gallery import doubles, robust, scale
-from insightface_cb.gallery.doubles import same_person
+from insightface_cb.gallery import duplicates as doubles
+from insightface_cb.gallery import scale
+from insightface_cb.gallery.duplicates import same_person
 from insightface_cb.gallery.evaluation import Trial
+from insightface_cb.gallery.methods import robust
+from insightface_cb.gallery.methods.robust import Verdict
+from insightface_cb.gallery.methods.sampling import Sampling, flagged, sample_identities
 from insightface_cb.gallery.noise import Noise
-from insightface_cb.gallery.robust import Verdict
-from insightface_cb.gallery.sampling import Sampling, flagged, sample_identities
 from insightface_cb.gallery.scale import Scale, measure_scale, scale_after_change
 from insightface_cb.gallery.splits import split
 

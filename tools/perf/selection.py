@@ -16,7 +16,7 @@ import numpy as np
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.sampling import sample
 from insightface_cb.formats import images
-from insightface_cb.gallery.selecting import diverse_selection
+from insightface_cb.gallery.selection import diverse_selection
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.models import open_model
 from insightface_cb.models.embeddings import read_embeddings

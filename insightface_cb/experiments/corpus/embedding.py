@@ -10,7 +10,7 @@ from insightface_cb.data.diversity import Diverse
 from insightface_cb.errors import UserError, option
 from insightface_cb.experiments.options import Options, recipe_option
 from insightface_cb.faces import detection
-from insightface_cb.gallery.selecting import diverse_selection
+from insightface_cb.gallery.selection import diverse_selection
 from insightface_cb.models.embeddings import embed_source, embeddings_fingerprint
 from insightface_cb.pipeline.steps import Corpus, Model, Selection
 from insightface_cb.system.devices import inference_device

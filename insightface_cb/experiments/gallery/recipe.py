@@ -18,7 +18,7 @@ from insightface_cb.experiments.tabulating import Finished
 from insightface_cb.experiments.training.plan import engine_provenance
 from insightface_cb.faces import detection
 from insightface_cb.gallery.evaluation import SPLITS
-from insightface_cb.gallery.sampling import Sampling, sample_identities
+from insightface_cb.gallery.methods.sampling import Sampling, sample_identities
 from insightface_cb.models.embeddings import Embeddings
 from insightface_cb.system.progress import Progress
 

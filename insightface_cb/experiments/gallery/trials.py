@@ -12,8 +12,8 @@ from insightface_cb.evaluation import Scores
 from insightface_cb.experiments.gallery.inputs import Input, Supplied
 from insightface_cb.experiments.tabulating import Row
 from insightface_cb.gallery.evaluation import CURVE, Trial, halves
+from insightface_cb.gallery.methods.sampling import Sampling
 from insightface_cb.gallery.noise import Noise
-from insightface_cb.gallery.sampling import Sampling
 from insightface_cb.gallery.splits import split
 from insightface_cb.models.embeddings import Embeddings
 from insightface_cb.pipeline.store import Store

@@ -5,9 +5,9 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from insightface_cb.gallery.doubles import Centres, Double, beyond_chance, doubles
-from insightface_cb.gallery.robust import Judged, Verdict, judge
-from insightface_cb.gallery.sampling import Folder, map_folders
+from insightface_cb.gallery.duplicates import Centres, Double, beyond_chance, doubles
+from insightface_cb.gallery.methods.robust import Judged, Verdict, judge
+from insightface_cb.gallery.methods.sampling import Folder, map_folders
 from insightface_cb.gallery.scale import Scale, measure_scale
 from insightface_cb.gallery.search import nearest
 from insightface_cb.gallery.splits import rows_by_label

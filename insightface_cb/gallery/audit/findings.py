@@ -7,7 +7,7 @@ import numpy as np
 
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.gallery.audit.examining import Examined
-from insightface_cb.gallery.robust import REASONS, Verdict
+from insightface_cb.gallery.methods.robust import REASONS, Verdict
 from insightface_cb.metrics.vectors import unit
 
 COLUMNS = ("finding", "identity", "path", "row", "other_identity", "other_path", "score", "kept", "reason")

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from insightface_cb.errors import UserError
-from insightface_cb.gallery.doubles import same_person
+from insightface_cb.gallery.duplicates import same_person
 from insightface_cb.gallery.faces import check_model
-from insightface_cb.gallery.identifying import Gallery
+from insightface_cb.gallery.gallery import Gallery
+from insightface_cb.gallery.methods.sampling import Sampling
 from insightface_cb.gallery.resampling import Resampling, untouched_labels
-from insightface_cb.gallery.sampling import Sampling
 from insightface_cb.gallery.storage import matching, replacing
 from insightface_cb.gallery.storage.folder import KIND, Sources, open_gallery, read_meta
 from insightface_cb.gallery.storage.writing import Written, write_gallery, write_sources

@@ -11,8 +11,8 @@ import numpy as np
 
 from insightface_cb.data.manifest import Manifest, read_manifest
 from insightface_cb.errors import UserError
-from insightface_cb.gallery.identifying import Gallery
-from insightface_cb.gallery.sampling import Sampling
+from insightface_cb.gallery.gallery import Gallery
+from insightface_cb.gallery.methods.sampling import Sampling
 from insightface_cb.gallery.scale import Scale
 from insightface_cb.models.embeddings import map_features
 from insightface_cb.system import files, outputs

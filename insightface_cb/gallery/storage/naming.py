@@ -12,7 +12,7 @@ from insightface_cb.data.manifest import Manifest
 from insightface_cb.errors import UserError, option
 from insightface_cb.faces import detection
 from insightface_cb.formats.text import is_image
-from insightface_cb.gallery.identifying import Gallery
+from insightface_cb.gallery.gallery import Gallery
 from insightface_cb.gallery.scale import Scale, measure_scale
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.models.embeddings import Embedder, embed_rows

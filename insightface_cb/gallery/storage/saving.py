@@ -6,7 +6,7 @@ import numpy as np
 
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.errors import UserError, option
-from insightface_cb.gallery.identifying import Gallery
+from insightface_cb.gallery.gallery import Gallery
 from insightface_cb.gallery.resampling import Resampling
 from insightface_cb.gallery.storage import replacing
 from insightface_cb.gallery.storage.folder import KIND, Origin, Sources, read_meta, write_thresholds

@@ -12,8 +12,8 @@ from insightface_cb.data.contact_sheets import contact_sheet
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.faces import detection
 from insightface_cb.formats import text
+from insightface_cb.gallery.methods.sampling import Sampled, why_dropped
 from insightface_cb.gallery.resampling import Resampling
-from insightface_cb.gallery.sampling import Sampled, why_dropped
 from insightface_cb.gallery.storage.folder import KIND, STATE, VERSION, Sources
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.models import row_order

@@ -8,7 +8,7 @@ docs/gallery.md has the rates that this gives on real strangers.
 import numpy as np
 
 from insightface_cb.errors import UserError, option
-from insightface_cb.gallery.sampling import flagged
+from insightface_cb.gallery.methods.sampling import flagged
 from insightface_cb.gallery.search import half_squares, nearest
 from insightface_cb.gallery.splits import random_places
 from insightface_cb.gallery.strangers import FEW_PEOPLE, USUAL, Strangers, fit_strangers

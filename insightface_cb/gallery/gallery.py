@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from insightface_cb.errors import UserError, option, some
-from insightface_cb.gallery import calibration
+from insightface_cb.gallery import thresholds as calibration
 from insightface_cb.gallery.answers import Candidate, Identified
-from insightface_cb.gallery.calibration import DEFAULT_FPIR
 from insightface_cb.gallery.copies import ROUNDING, closest_arrivals
+from insightface_cb.gallery.methods.sampling import Sampling
 from insightface_cb.gallery.resampling import Earlier, Resampling, untouched_labels
-from insightface_cb.gallery.sampling import Sampling
 from insightface_cb.gallery.scale import Scale
 from insightface_cb.gallery.search import half_squares, nearest, nearest_people
+from insightface_cb.gallery.thresholds import DEFAULT_FPIR
 from insightface_cb.metrics.vectors import check_features, unit
 from insightface_cb.system.files import AnyPath, as_path
 

@@ -9,9 +9,9 @@ import numpy as np
 from joblib import Parallel, delayed
 
 from insightface_cb.errors import UserError, option
-from insightface_cb.gallery.generating import generate
-from insightface_cb.gallery.pruning import mean_shift, survivors
-from insightface_cb.gallery.robust import REASONS, judge
+from insightface_cb.gallery.methods.algorithm1 import generate
+from insightface_cb.gallery.methods.pruning import mean_shift, survivors
+from insightface_cb.gallery.methods.robust import REASONS, judge
 from insightface_cb.gallery.scale import Scale, canonical_order, measure_scale
 from insightface_cb.gallery.search import blas
 from insightface_cb.gallery.splits import rows_by_label

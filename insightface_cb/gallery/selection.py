@@ -8,7 +8,7 @@ import numpy as np
 from insightface_cb.data.diversity import Diverse, matching_rows
 from insightface_cb.data.manifest import Manifest, read_manifest
 from insightface_cb.errors import UserError, some
-from insightface_cb.gallery.sampling import flagged
+from insightface_cb.gallery.methods.sampling import flagged
 from insightface_cb.models.embeddings import read_embeddings
 
 
