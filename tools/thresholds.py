@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from insightface_cb.gallery import Gallery
-from insightface_cb.gallery.splits import rows_by_label
 from insightface_cb.gallery.thresholds import NoThreshold
+from insightface_cb.metrics.labels import rows_by_label
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.models.embeddings import Embeddings, read_embeddings
 

@@ -1,7 +1,6 @@
 """The manifest: an identity and a location for each image, held as arrays so that 20 million rows are cheap."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -11,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from insightface_cb.data.names import canonical_name
 from insightface_cb.errors import UserError, option
 from insightface_cb.formats import text
 from insightface_cb.system.files import read_record
@@ -49,9 +49,8 @@ class Manifest:
                 paths.append(pa.array([path for _, path in chunk], pa.large_string()))
             except UnicodeEncodeError as error:
                 raise UserError(f"The name {error.object!a} in {root} is not UTF-8. Rename it.") from None
-        # macOS spells accents in file names differently from everyone else, and web pages spaces.
-        spelled = [unicodedata.normalize("NFC", name).replace("\xa0", " ").strip() for name in seen]
-        names = sorted(set(spelled), key=_natural)
+        spelled = [canonical_name(name) for name in seen]
+        names = sorted(set(spelled), key=natural_order)
         rank = {name: index for index, name in enumerate(names)}
         relabel = np.array([rank[name] for name in spelled], np.int32)
         return cls(names, relabel[np.concatenate(labels)], pa.chunked_array(paths, pa.large_string()), root)
@@ -122,7 +121,7 @@ class Manifest:
         }
 
 
-def _natural(name: str) -> tuple[int, int, str]:
+def natural_order(name: str) -> tuple[int, int, str]:
     return (0, len(name), name) if name.isdigit() else (1, 0, name)
 
 

@@ -1,9 +1,20 @@
-"""Telling by name who is in two data sets."""
+"""The one spelling of a name that we keep, and telling by name who is in two data sets."""
 
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
+
+_ANY_SPACE = re.compile(r"[\s\x00-\x1f\x7f]")
+
+
+def canonical_name(name: str) -> str:
+    """A name as it is stored and compared, wherever it came from.
+
+    macOS spells accents in file names differently from everyone else, and web pages spaces.
+    A line break, a tab or another control character is a space too, so a name fits one field of one line.
+    """
+    return _ANY_SPACE.sub(" ", unicodedata.normalize("NFC", name)).strip()
 
 
 def plain(name: str) -> str:

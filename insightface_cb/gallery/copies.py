@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from insightface_cb.gallery.search import nearest
-from insightface_cb.gallery.splits import rows_by_label
+from insightface_cb.metrics.labels import rows_by_label
 from insightface_cb.metrics.vectors import unit
 
 # Distances between unit vectors of one photo, embedded twice.

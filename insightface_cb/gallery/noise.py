@@ -10,7 +10,8 @@ from typing import Literal
 import numpy as np
 
 from insightface_cb.errors import UserError, option
-from insightface_cb.gallery.splits import Split, random_places, rows_by_label
+from insightface_cb.gallery.splits import Split, random_places
+from insightface_cb.metrics.labels import rows_by_label
 from insightface_cb.metrics.vectors import unit
 
 _SPOILT_FOLDERS = 0.1

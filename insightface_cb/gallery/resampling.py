@@ -9,7 +9,7 @@ import numpy as np
 
 from insightface_cb.gallery.methods.sampling import Sampled, Sampling, sample_identities
 from insightface_cb.gallery.scale import Scale, canonical_order, scale_after_change
-from insightface_cb.gallery.splits import rows_by_label
+from insightface_cb.metrics.labels import rows_by_label
 from insightface_cb.metrics.vectors import unit
 
 

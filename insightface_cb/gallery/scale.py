@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from insightface_cb.gallery.splits import rows_by_label
+from insightface_cb.metrics.labels import rows_by_label
 from insightface_cb.metrics.vectors import unit
 
 _PEOPLE, _PHOTOS = 600, 12  # the sample

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from insightface_cb.errors import UserError, option
+from insightface_cb.metrics.labels import rank_within_label
 
 _SHARE = 0.8
 
@@ -20,19 +21,9 @@ class Split:
     made: np.ndarray | None = None  # further vectors for the gallery, whose rows follow the set's last
 
 
-def rows_by_label(labels: np.ndarray) -> list[np.ndarray]:
-    """The rows of each label that occurs, by ascending label."""
-    if not len(labels):
-        return []
-    order = np.argsort(labels, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
-
-
 def random_places(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Each row's place in a random order of its identity's rows."""
-    order, places = np.lexsort((rng.random(len(labels)), labels)), np.empty(len(labels), np.int64)
-    places[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
-    return places
+    return rank_within_label(labels, rng.random(len(labels)))
 
 
 def split(labels: np.ndarray, seed: int, min_images: int | None = None, among: np.ndarray | None = None) -> Split:

@@ -10,7 +10,7 @@ from insightface_cb.gallery.methods.robust import Judged, Verdict, judge
 from insightface_cb.gallery.methods.sampling import Folder, map_folders
 from insightface_cb.gallery.scale import Scale, measure_scale
 from insightface_cb.gallery.search import nearest
-from insightface_cb.gallery.splits import rows_by_label
+from insightface_cb.metrics.labels import rows_by_label
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.system.progress import Progress
 

@@ -14,7 +14,7 @@ from insightface_cb.gallery.methods.pruning import mean_shift, survivors
 from insightface_cb.gallery.methods.robust import REASONS, judge
 from insightface_cb.gallery.scale import Scale, canonical_order, measure_scale
 from insightface_cb.gallery.search import blas
-from insightface_cb.gallery.splits import rows_by_label
+from insightface_cb.metrics.labels import rows_by_label
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.specs import ALL_GALLERY_METHODS, DEFAULT_GALLERY_METHOD
 from insightface_cb.system.hardware import cores
