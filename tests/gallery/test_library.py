@@ -19,12 +19,11 @@ from insightface_cb.gallery import (
     generate,
     mean_shift,
     prune,
-    pruning,
-    sampling,
     search,
     tune,
 )
 from insightface_cb.gallery.evaluation import Trial, halves
+from insightface_cb.gallery.methods import pruning, sampling
 from insightface_cb.gallery.noise import Noise
 from insightface_cb.gallery.splits import split
 
