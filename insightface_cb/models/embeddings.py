@@ -11,13 +11,16 @@ from insightface_cb.data.crops import NO_FACE, Cropper
 from insightface_cb.data.manifest import Manifest, read_manifest
 from insightface_cb.errors import UserError
 from insightface_cb.faces.detection import Detector
+from insightface_cb.metrics.usability import Usability
 from insightface_cb.metrics.vectors import check_features
 from insightface_cb.models import row_order
+from insightface_cb.models.usability import measure_usability
 from insightface_cb.specs import CROP
 from insightface_cb.system.digests import digest_file
 from insightface_cb.system.files import AnyPath, as_path, digest, read_record, write_record
 from insightface_cb.system.progress import Progress
 
+USABILITY = "usability.npz"
 _SAVE_EVERY = 4096  # images
 _BLOCK = 1 << 14
 
@@ -37,6 +40,7 @@ class Embeddings:
     features: np.ndarray
     manifest: Manifest
     model: str | None = None  # the fingerprint of the model that made them, if known
+    usability: Usability | None = None  # that model's check of faces, if the folder has it
 
 
 def map_features(path: Path) -> np.ndarray:
@@ -80,12 +84,16 @@ def read_embeddings(folder: AnyPath, *, labelled: bool = True, identity_column: 
     if labelled and "" in manifest.names:
         row = int(np.argmax(manifest.labels == manifest.names.index("")))
         raise UserError(f"{folder / 'manifest.csv'}: vector {row} ({manifest.paths[row]}) has no identity. Name it.")
-    meta = read_record(folder / "meta.json", newest=2)  # a gallery is an embeddings folder too
+    meta = read_record(folder / "meta.json", newest=3)  # a gallery is an embeddings folder too
     if (folder / row_order.ORDER).is_file() and meta:
         row_order.check_order(folder, manifest, map_features(folder / row_order.ORDER))
     elif meta.get("format") == "insightface_cb/embeddings" and not meta.get("order"):
         row_order.check_order_of_version_1(folder, manifest, features)
-    return Embeddings(features, manifest, meta.get("model"))
+    return Embeddings(features, manifest, meta.get("model"), _read_usability(folder / USABILITY))
+
+
+def _read_usability(file: Path) -> Usability | None:
+    return Usability.from_bytes(file.read_bytes(), file) if file.is_file() else None
 
 
 def embed_rows(cropper: Cropper, embedder: Embedder, path: Path | None = None) -> np.ndarray:
@@ -170,6 +178,8 @@ def embed_source(manifest: Manifest, embedder: Embedder, detector: Detector, fol
         cropper.report(folder, final)
     manifest.write(folder / "manifest.csv")
     row_order.write_order(folder, manifest)
+    usability = measure_usability(embedder)
+    (folder / USABILITY).write_bytes(usability.to_bytes())
     meta = {"model": embedder.fingerprint, "root": str(manifest.root.resolve()), "order": row_order.ORDER}
     write_record(folder / "meta.json", "embeddings", meta)
-    return Embeddings(map_features(path), manifest, embedder.fingerprint)
+    return Embeddings(map_features(path), manifest, embedder.fingerprint, usability)
