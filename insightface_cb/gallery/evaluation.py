@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from insightface_cb.errors import UserError, option
-from insightface_cb.gallery.gallery import DEFAULT_FPIR, labelled
-from insightface_cb.gallery.methods.sampling import Sampling, sample_identities
+from insightface_cb.gallery.methods.sampling import Sampling, labelled, sample_identities
 from insightface_cb.gallery.search import half_squares, nearest
 from insightface_cb.gallery.splits import Split, split
+from insightface_cb.gallery.thresholds import DEFAULT_FPIR
 from insightface_cb.metrics.open_set import OpenSet
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.specs import ALL_GALLERY_METHODS, DEFAULT_GALLERY_METHOD
@@ -58,7 +58,8 @@ class Trial:
         self.features, self.labels, self.split = features, labels, chosen
         self._clusters: dict[float, np.ndarray] = {}
 
-    def _gallery(self, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
+    def _gallery(self, sampling: Sampling) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The vectors, their labels, and which are of a contested identity."""
         rows, told = self.split.gallery, self.split.gallery_labels
         features: Any = self.features if self.split.made is None else _Extended(self.features, self.split.made)
         known = self._clusters.get(sampling.bandwidth)
@@ -66,11 +67,13 @@ class Trial:
         if sampling.prunes and known is None:
             found = np.concatenate([one.clusters[np.argsort(one.rows)] for one in sampled])
             self._clusters[sampling.bandwidth] = found[np.argsort(np.lexsort((rows, told)))]
-        labels = np.repeat([one.label for one in sampled], [len(one.vectors) for one in sampled])
-        return np.concatenate([one.vectors for one in sampled]), labels
+        counts = [len(one.vectors) for one in sampled]
+        labels = np.repeat([one.label for one in sampled], counts)
+        contested = np.repeat([one.contested for one in sampled], counts)
+        return np.concatenate([one.vectors for one in sampled]), labels, contested
 
     def run(self, sampling: Sampling, fpir: float = DEFAULT_FPIR) -> TrialScores:
-        vectors, labels = self._gallery(sampling)
+        vectors, labels, contested = self._gallery(sampling)
         probes, mates = np.concatenate([self.split.mates, self.split.non_mates]), len(self.split.mates)
         halves, found, seconds = half_squares(vectors), [], 0.0
         for start in range(0, len(probes), _AT_ONCE):
@@ -78,6 +81,7 @@ class Trial:
             found.append(nearest(vectors, block, halves))
             seconds += time.perf_counter() - started
         rows, distances = map(np.concatenate, zip(*found, strict=True))
+        distances[contested[rows]] = np.inf  # no threshold gives these a name
         scores = OpenSet(distances[:mates], labels[rows[:mates]] == self.labels[self.split.mates], distances[mates:])
         point = scores.at(fpir) or {}
         return TrialScores(

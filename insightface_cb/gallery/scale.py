@@ -14,6 +14,7 @@ _USUAL_OWN = 0.65  # of ArcFace-like models; only for a gallery that has no two 
 _COPY_DISTANCE = 0.07  # as a share of the strangers'
 _SAME_FILE = 1 - 1e-5
 _SMALL = 20_000  # vectors that are sampled again in about a second
+_LEAST_APART = 0.5  # in STDs
 _QUARTILE = 0.6745  # in STDs
 
 
@@ -24,7 +25,8 @@ class Scale:
     strangers: float  # the usual cosine between two people's photos
     std: float  # of the similarity between two people's photos
     own: float  # the usual similarity between two photos of one person
-    cut: float  # a photo whose fit to its folder is below this is taken for someone else
+    cut: float  # a photo whose fit to its identity is below this is taken for someone else
+    apart: float = 0.0  # an identity's only two photos are taken for two people if their similarity is below this
 
     def similarity(self, cosines: np.ndarray) -> np.ndarray:
         return (cosines - np.float32(self.strangers)) / np.float32(1 - self.strangers)
@@ -99,6 +101,14 @@ def _cut(fits: np.ndarray, std: float) -> float:
     return min(cut, float(np.quantile(fits, 0.75)) - 2 * std)
 
 
+def _apart(pairs: np.ndarray, std: float) -> float:
+    """From the similarities within identities: well below the poorer ones of those that are too high for chance."""
+    right = pairs[pairs > 2 * std]
+    if len(right) < 20:
+        return _LEAST_APART * std
+    return max(float(np.quantile(right, 0.1)) - 2.5 * std, _LEAST_APART * std)
+
+
 def measure_scale(features: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> Scale:
     """From a bounded sample of `features[rows]`, whose identities are `labels`. The order of the rows plays no part.
 
@@ -111,22 +121,27 @@ def measure_scale(features: np.ndarray, rows: np.ndarray, labels: np.ndarray) ->
     albums = [photos for photos in albums if len(photos) > 1]
     own_cosine = float(np.median([_own_cosine(photos) for photos in albums])) if albums else None
     strangers, std = _strangers(people, own_cosine)
-    scale = Scale(strangers, std, _USUAL_OWN, 2 * std)
+    scale = Scale(strangers, std, _USUAL_OWN, 2 * std, _LEAST_APART * std)
     if own_cosine is None:
         return scale
     fits = np.concatenate([scale.fits(photos, np.ones(len(photos), bool)) for photos in albums])
     own = (own_cosine - strangers) / (1 - strangers)
-    return Scale(strangers, std, max(own, 0.0), _cut(fits, std))
+    cut = _cut(fits, std)
+    pairs = np.concatenate([(photos @ photos.T)[np.triu_indices(len(photos), 1)] for photos in albums])
+    return Scale(strangers, std, max(own, 0.0), cut, min(_apart(scale.similarity(pairs), std), cut))
+
+
+def still_fits(stored: Scale, now: Scale) -> bool:
+    """Whether a gallery may keep its `stored` scale, so that only the people who changed need sampling again."""
+    moves = ((now.strangers - stored.strangers) / (1 - stored.strangers), now.own - stored.own, now.cut - stored.cut)
+    return (
+        max(map(abs, moves)) < stored.std / 3
+        and abs(now.std - stored.std) < stored.std / 8
+        and abs(now.apart - stored.apart) < stored.std / 2
+    )
 
 
 def scale_after_change(stored: Scale | None, features: np.ndarray, labels: np.ndarray) -> Scale:
-    """The scale for a gallery that had `stored`, and now has these vectors.
-
-    A large gallery keeps its scale while that still fits, so that only the people who changed need sampling again.
-    """
+    """The scale for a gallery that had `stored`, and now has these vectors."""
     now = measure_scale(features, np.arange(len(labels)), labels)
-    if stored is None or len(labels) <= _SMALL:
-        return now
-    moves = ((now.strangers - stored.strangers) / (1 - stored.strangers), now.own - stored.own, now.cut - stored.cut)
-    still_fits = max(map(abs, moves)) < stored.std / 3 and abs(now.std - stored.std) < stored.std / 8
-    return stored if still_fits else now
+    return stored if stored and len(labels) > _SMALL and still_fits(stored, now) else now

@@ -5,10 +5,16 @@ gallery's threshold is counted off their distances. A small one has too few for 
 docs/gallery.md has the rates that this gives on real strangers.
 """
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
 import numpy as np
 
 from insightface_cb.errors import UserError, option
-from insightface_cb.gallery.methods.sampling import flagged
+from insightface_cb.gallery.methods.robust import judge
+from insightface_cb.gallery.methods.sampling import Sampling, flagged, sample_one
+from insightface_cb.gallery.scale import Scale, canonical_order
 from insightface_cb.gallery.search import half_squares, nearest
 from insightface_cb.gallery.splits import random_places
 from insightface_cb.gallery.strangers import FEW_PEOPLE, USUAL, Strangers, fit_strangers
@@ -18,6 +24,7 @@ from insightface_cb.metrics.vectors import unit
 DEFAULT_FPIR = 0.01
 _LEAST_PHOTOS, _MOST_PHOTOS = 5000, 50_000  # to hold out
 _SOME_MATCHES, _ENOUGH_MATCHES = 2, 10  # people × FPIR from which counting may overrule the curve, and replaces it
+_PROBES, _MOST_OF_ONE = 1000, 100  # photos that are left out in turn, and that are read of one person
 _CURVE_VECTORS = 2000
 _CURVE_AIM = 0.5  # of the target: aimed at all of it, the curve sometimes passed it on LFW
 _NO_CHANCE = 0.001  # an FPIR
@@ -33,9 +40,46 @@ class NoThreshold(UserError):
 
     def __init__(self, reason: str) -> None:
         super().__init__(
-            f"No safe threshold can be known: {reason}. Give {option('threshold')}, a distance from 0 to 2, such as "
-            f"the one that {FEW_PEOPLE} or more people calibrate to under this model."
+            f"No safe threshold can be known: {reason}. Calibrate on real strangers with {option('strangers')}, or "
+            f"give {option('threshold')}, a distance from 0 to 2, such as the one that {FEW_PEOPLE} or more people "
+            "calibrate to under this model."
         )
+
+
+@dataclass(frozen=True)
+class SourcePhotos:
+    """One identity's enrolled photos, in any order."""
+
+    features: np.ndarray
+    kept: np.ndarray
+    confirmed: np.ndarray
+
+
+@dataclass(frozen=True)
+class SampledGallery:
+    """What calibration needs of a gallery. It asks `photos_of` a label for a bounded number of people."""
+
+    vectors: np.ndarray
+    labels: np.ndarray  # of the vectors; they ascend from 0, and leave none out
+    contested: np.ndarray  # for each label
+    sampling: Sampling
+    scale: Scale
+    photos_of: Callable[[int], SourcePhotos]
+
+    def shuffled_people(self) -> Iterator[int]:
+        """The labels of those who can be named."""
+        return iter(np.random.default_rng(0).permutation(np.flatnonzero(~self.contested)).tolist())
+
+    def rows_of(self, labels: np.ndarray) -> np.ndarray:
+        """For each label, the start and the end of its vectors."""
+        return np.searchsorted(self.labels, np.column_stack([labels, labels + 1]))
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    threshold: float
+    found: float | None  # the estimated share of known people's photos that get their name
+    enrolled: tuple[tuple[int, int], ...] = ()  # real strangers who seem to be in the gallery: a row, and the label
 
 
 def photos_needed(fpir: float) -> int:
@@ -134,3 +178,82 @@ def held_out(features: np.ndarray, labels: np.ndarray, kept: np.ndarray | None, 
         rows = _in_rounds(np.flatnonzero(chosen), labels, rng)[:_MOST_PHOTOS]
         rows = rows[~flagged(np.array(features[rows]), labels[rows])]
     return _in_rounds(rows, labels, rng)[:count]
+
+
+def _held_out(gallery: SampledGallery, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Up to `count` unit photos and their owners, everybody's first before anybody's second.
+
+    Wrong photos are left out, as they may show someone else in the gallery.
+    """
+    people = list(islice(gallery.shuffled_people(), count))
+    photos = []
+    for label in people:
+        source = gallery.photos_of(label)
+        vectors = unit(source.features[source.kept])
+        vectors = vectors[canonical_order(vectors)]
+        if not (gallery.sampling.robust or gallery.sampling.prunes):
+            vectors = vectors[:_MOST_OF_ONE]
+            vectors = vectors[judge(vectors, gallery.scale).kept]
+        photos.append(vectors[: 2 * count // len(people)].copy())
+    rounds = np.concatenate([np.arange(len(mine)) for mine in photos])
+    rows = np.argsort(rounds, kind="stable")[:count]
+    return np.concatenate(photos)[rows], np.repeat(people, [len(mine) for mine in photos])[rows]
+
+
+def estimate_threshold(gallery: SampledGallery, fpir: float) -> float:
+    """The threshold for the target `fpir`, from the gallery's own people."""
+    count = photos_needed(fpir)
+    people = int((~gallery.contested).sum())
+    if people < 3:
+        raise NoThreshold(f"it takes 3 people to see how alike a model makes strangers, and the gallery has {people}")
+    photos, owners = _held_out(gallery, count)
+    return calibrate(gallery.vectors, gallery.labels, photos, owners, fpir)
+
+
+def share_found(gallery: SampledGallery, threshold: float) -> float | None:
+    """The share of known people's photos that get their name, each left out of its own person's vectors."""
+    people = int((~gallery.contested).sum())
+    probes, owners, own_distances = [], [], []
+    for label in islice(gallery.shuffled_people(), _LEAST_PHOTOS):
+        source = gallery.photos_of(label)
+        if len(source.features) < 2:
+            continue
+        vectors = unit(source.features)
+        order = canonical_order(vectors)[:_MOST_OF_ONE]
+        vectors, confirmed = vectors[order], source.confirmed[order]
+        judged = judge(vectors, gallery.scale, confirmed)
+        for at in np.flatnonzero(judged.kept)[: -(-_PROBES // people)]:
+            others = judged.originals != judged.originals[at]
+            if others.any():
+                rest = sample_one(vectors[others], gallery.sampling, gallery.scale, confirmed[others])
+                distance = np.linalg.norm(rest.vectors - vectors[at], axis=1).min()
+                probes.append(vectors[at])
+                owners.append(label)
+                own_distances.append(np.inf if rest.contested else distance)
+        if len(probes) >= _PROBES:
+            break
+    if not probes:
+        return None
+    limits = np.full(len(probes), threshold)
+    if len(gallery.contested) > 1:
+        others_distances = nearest(gallery.vectors, np.array(probes), skip=gallery.rows_of(np.array(owners)))[1]
+        limits = np.minimum(limits, others_distances)
+    return float(np.mean(np.array(own_distances) < limits))
+
+
+def calibrate_on_gallery(gallery: SampledGallery, fpir: float) -> Calibrated:
+    threshold = estimate_threshold(gallery, fpir)
+    return Calibrated(threshold, share_found(gallery, threshold))
+
+
+def calibrate_on_strangers(
+    gallery: SampledGallery, features: np.ndarray, identities: np.ndarray | None, fpir: float
+) -> Calibrated:
+    """From photos of people who are not in the gallery. Without `identities`, each shows another person."""
+    photos_needed(fpir)
+    if len(features) * fpir < 3:
+        raise UserError(f"{len(features):,} photos of strangers are too few for an FPIR of {fpir:g}.")
+    distances = nearest(gallery.vectors, unit(features))[1]
+    threshold = threshold_at(distances, fpir * (1 - (len(features) * fpir) ** -0.5))
+    assert threshold is not None
+    return Calibrated(threshold, share_found(gallery, threshold))

@@ -78,28 +78,24 @@ def test_wrong_photos_bursts_and_second_people_move_the_centre_less_than_a_mean(
     features[17:26] = brute_force.unit(features[16] + 0.002 / (1 + offset) * rng.standard_normal((9, WIDTH)))
     assert flagged(features, labels).tolist() == (owners != labels).tolist()
     people = sampled(features, labels)
-    for one, share_left in zip(people, (0.1, 0.1, 0.7), strict=False):  # a second person may be the owner
+    for one in people[:3]:
         right = brute_force.unit([features[owners == one.label].sum(0)])
         plain = brute_force.unit([features[labels == one.label].sum(0)])
-        assert np.linalg.norm(one.vectors - right) <= share_left * np.linalg.norm(plain - right)
+        assert np.linalg.norm(one.vectors - right) <= 0.01 * np.linalg.norm(plain - right)
     assert set(people[2].clusters[~people[2].kept]) == {Verdict.SECOND_PERSON}
 
 
-def test_an_evenly_mixed_folder_lies_halfway_between_its_people(rng):
-    labels = np.repeat(np.arange(20), 8)
-    features = photos(rng, np.where(np.arange(160) < 4, 20, labels))
-    mixed = sampled(features, labels)[0]
-    cosines = brute_force.unit([features[:4].sum(0), features[4:8].sum(0)]) @ mixed.vectors[0]
-    assert cosines == pytest.approx([0.707, 0.707], abs=0.05)
-    assert sorted(mixed.rows[mixed.kept]) in ([0, 1, 2, 3], [4, 5, 6, 7])
-
-
-def test_of_two_photos_that_disagree_neither_is_dropped(rng):
-    labels = np.repeat(np.arange(20), 2)
-    features = photos(rng, [20, *labels[1:]])
-    first = sampled(features, labels)[0]
-    assert first.clusters.tolist() == [Verdict.UNSURE] * 2
-    np.testing.assert_allclose(first.vectors, brute_force.unit([features[:2].sum(0)]), atol=1e-6)
+@high_cosines_too
+@pytest.mark.parametrize("owners", [[0, 1], [0, 1, 2], [0, 0, 0, 1, 1, 1], [0, 0, 1, 2], [0, 0, 0, 1, 1, 2]])
+def test_an_identity_with_no_majority_is_contested_and_searched_by_its_rivals(rng, offset, owners):
+    labels = np.concatenate([np.zeros(len(owners), int), np.repeat(np.arange(1, 40), 4)])
+    features = photos(rng, np.concatenate([owners, labels[len(owners) :] + 2]), offset)
+    first, *others = sampled(features, labels)
+    assert first.contested
+    assert not any(one.contested for one in others)
+    for rival in (0, 1):
+        mean = brute_force.unit([features[np.flatnonzero(np.equal(owners, rival))].sum(0)])
+        assert np.linalg.norm(first.vectors - mean, axis=1).min() < 0.02
 
 
 @high_cosines_too
@@ -134,7 +130,7 @@ def test_any_input_gives_unit_vectors_whatever_its_order(seed, width, spread, co
         same_person(features, labels)
     for one, shuffled in zip(people, sampled(features[order], labels[order]), strict=True):
         assert one.kept.any()
-        assert np.linalg.norm(one.vectors) == pytest.approx(1, abs=1e-5)
+        assert np.linalg.norm(one.vectors, axis=1) == pytest.approx(1, abs=1e-5)
         np.testing.assert_array_equal(one.vectors, shuffled.vectors)
 
 

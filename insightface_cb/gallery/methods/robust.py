@@ -1,14 +1,15 @@
-"""Our own method, for one identity: a mean of length 1, in which a photo counts as far as it fits the folder's core.
+"""Our own method, for one identity: a mean of length 1 of the photos that show its main person.
 
 Every limit is relative to the gallery's `Scale`. They were chosen on half of the people of CFP and LFW.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
 
 from insightface_cb.gallery.scale import Scale
+from insightface_cb.metrics.vectors import unit
 
 # As shares of `Scale.own`:
 _AGREE = 0.6  # two photos this similar start a core
@@ -16,16 +17,16 @@ _CORE = 0.8  # a photo that fits this well joins it
 _COHERENT = 0.65  # a core whose photos are less similar is nobody
 
 _APART = 0.25  # two cores are two people if their similarity is below this share of that within them
-_HEDGE = 1.5  # a second person's weight is their number of photos, over the first one's, to this power
 _SEEDS = 256
 _BLOCK = 1024
+_ALONE = -1  # the group of a photo that is like no other
 
 
 class Verdict(IntEnum):
     """These numbers are stored in galleries."""
 
     FITS = 0
-    UNSURE = 1  # no two photos of the folder agree, so none can be called the wrong one
+    UNSURE = 1  # no two photos of the identity agree, so none can be called the wrong one
     COPY = 2
     SECOND_PERSON = 3
     WRONG = 4
@@ -40,12 +41,13 @@ REASONS = {
 
 @dataclass(frozen=True)
 class Judged:
-    """One identity. All but `centre` go with its photos."""
+    """One identity. The arrays but `vectors` go with its photos."""
 
-    centre: np.ndarray
+    vectors: np.ndarray  # to search it by: one, or if it is contested, one for each person who may own the name
     verdicts: np.ndarray
-    fits: np.ndarray  # to the folder's core
+    fits: np.ndarray  # to the core of its main person
     originals: np.ndarray  # the position of the photo that each is a near-copy of, or else its own
+    contested: bool = False
 
     @property
     def kept(self) -> np.ndarray:
@@ -107,71 +109,126 @@ def _rising(stds: np.ndarray) -> np.ndarray:
     return 0.5 + 0.5 * np.tanh(stds)
 
 
-def _length_one(vector: np.ndarray) -> np.ndarray:
-    return vector / max(float(np.linalg.norm(vector)), 1e-30)
+def _mean(vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Of length 1, as a row."""
+    total = (weights @ vectors).astype(np.float32)[None]
+    return unit(total) if total.any() else vectors[:1]  # photos may cancel out
 
 
 def _weighted_mean(vectors: np.ndarray, fits: np.ndarray, scale: Scale) -> np.ndarray:
     """Where even the best photo fits poorly, the core may be chance, and the weights level out."""
     above = (fits - scale.cut) / scale.std
     doubt = _rising(2 - above.max())
-    return _length_one((_rising(above - 0.5) + doubt) @ vectors)
+    return _mean(vectors, _rising(above - 0.5) + doubt)
 
 
-# The centre, the verdicts and the fits.
-_Judgement = tuple[np.ndarray, np.ndarray, np.ndarray]
+@dataclass(frozen=True)
+class _Groups:
+    """Whom an identity's distinct photos show. Group 0 is its main person, who has the most."""
+
+    groups: np.ndarray
+    verdicts: np.ndarray
+    fits: np.ndarray  # to the main person
+    own_fits: np.ndarray  # to the photo's own group
+    contested: bool = False
 
 
-def _one_person(vectors: np.ndarray, fits: np.ndarray, scale: Scale) -> _Judgement:
+def _none_agree(fits: np.ndarray, scale: Scale) -> _Groups:
+    """Two photos of one person often fail to agree, as a profile and a frontal one do. Three seldom do."""
+    contested = len(fits) > 2 or bool(fits.max() < scale.apart)
+    groups = np.full(len(fits), _ALONE if contested else 0)
+    return _Groups(groups, np.full(len(fits), Verdict.UNSURE), fits, fits, contested)
+
+
+def _one_person(vectors: np.ndarray, fits: np.ndarray, scale: Scale) -> _Groups:
     members = fits >= scale.cut
     if members.sum() > 1:  # a profile that is unlike the core may be like the other profiles
         fits = np.maximum(fits, scale.fits(vectors, members))
-    return _weighted_mean(vectors, fits, scale), np.where(fits < scale.cut, Verdict.WRONG, Verdict.FITS), fits
+    wrong = fits < scale.cut
+    return _Groups(np.where(wrong, _ALONE, 0), np.where(wrong, Verdict.WRONG, Verdict.FITS), fits, fits)
 
 
-def _two_people(vectors: np.ndarray, fits: np.ndarray, scale: Scale) -> _Judgement:
-    """`fits` has a row for each. The one with more photos is kept.
+def _two_people(fits: np.ndarray, scale: Scale) -> _Groups:
+    """`fits` has a row for each."""
+    sides, own_fits = fits.argmax(axis=0), fits.max(axis=0)
+    neither = own_fits < scale.cut
+    larger = np.bincount(sides[~neither], minlength=2).argmax()
+    groups = np.where(neither, _ALONE, sides != larger)
+    verdicts = np.select([neither, groups == 0], [Verdict.WRONG, Verdict.FITS], Verdict.SECOND_PERSON)
+    return _Groups(groups, verdicts, fits[larger], own_fits)
 
-    The closer the numbers, the likelier it is that the other owns the folder, and the more the centre leans to them.
+
+def _without_majority(vectors: np.ndarray, found: _Groups, scale: Scale) -> _Groups:
+    """The main person keeps the name only with two photos more than anybody else.
+
+    For that, a rival need not be as clearly one person as a second core is.
     """
-    sides = fits.argmax(axis=0)
-    neither = fits.max(axis=0) < scale.cut
-    counts = np.bincount(sides[~neither], minlength=2)
-    larger = counts.argmax()
-    verdicts = np.where(sides == larger, Verdict.FITS, Verdict.SECOND_PERSON)
-    verdicts[neither] = Verdict.WRONG
-    weights = (counts / counts.max()) ** _HEDGE
-    centre = np.zeros(vectors.shape[1])
-    for side in np.flatnonzero(counts):
-        mine = sides == side
-        centre += weights[side] * _weighted_mean(vectors[mine], fits[side, mine], scale)
-    return _length_one(centre), verdicts, fits[larger]
+    groups, own_fits = found.groups.copy(), found.own_fits.copy()
+    rest = np.flatnonzero(groups != 0)
+    if groups.max() == 0 and len(rest) > 1:
+        own_fits[rest] = scale.fits(vectors[rest], _core(vectors[rest], scale))
+        groups[rest[own_fits[rest] >= scale.cut]] = 1
+    lead = (groups == 0).sum() - max((groups == 1).sum(), 1)
+    return replace(found, groups=groups, own_fits=own_fits, contested=True) if lead < 2 else found
 
 
-def _judge_distinct(vectors: np.ndarray, scale: Scale) -> _Judgement:
+def _grouped(vectors: np.ndarray, scale: Scale) -> _Groups:
     """Two or more photos, with no near-copies."""
     core = _core(vectors, scale)
     fits = scale.fits(vectors, core)
     if fits.max() < scale.cut:
-        return _length_one(vectors.sum(axis=0)), np.full(len(vectors), Verdict.UNSURE), fits
+        return _none_agree(fits, scale)
     second = _second_core(vectors, core, scale)
     if second is None:
-        return _one_person(vectors, fits, scale)
-    return _two_people(vectors, np.stack([fits, scale.fits(vectors, second)]), scale)
-
-
-def judge(vectors: np.ndarray, scale: Scale) -> Judged:
-    """Weigh one identity's unit vectors. At least one of them is kept."""
-    if len(vectors) == 1:
-        return Judged(vectors[0], np.zeros(1, np.int64), np.ones(1, np.float32), np.zeros(1, np.int64))
-    originals = _originals(vectors, scale)
-    distinct, places = np.unique(originals, return_inverse=True)
-    if len(distinct) == 1:
-        centre, verdicts, fits = _length_one(vectors.sum(axis=0)), np.zeros(1, np.int64), np.ones(1, np.float32)
+        found = _one_person(vectors, fits, scale)
     else:
-        centre, verdicts, fits = _judge_distinct(vectors[distinct], scale)
-    verdicts = verdicts[places]
-    verdicts[(originals != np.arange(len(vectors))) & (verdicts <= Verdict.UNSURE)] = Verdict.COPY
-    if not centre.any():  # photos that cancel out
-        centre = vectors[0]
-    return Judged(centre.astype(np.float32), verdicts, fits[places], originals)
+        found = _two_people(np.stack([fits, scale.fits(vectors, second)]), scale)
+    has_majority = 2 * np.count_nonzero(found.groups == 0) > len(vectors)
+    return found if has_majority else _without_majority(vectors, found, scale)
+
+
+def _as_confirmed(vectors: np.ndarray, found: _Groups, confirmed: np.ndarray, scale: Scale) -> _Groups:
+    """The name goes to the groups of the confirmed photos.
+
+    A confirmed photo that is like no other joins the main person, if there is one beyond contest.
+    """
+    owners = np.setdiff1d(found.groups[confirmed], [_ALONE])
+    if not len(owners) and not found.contested:
+        owners = np.array([0])
+    to_confirmed = scale.fits(vectors, confirmed)
+    alike = (found.groups == _ALONE) & (to_confirmed >= max(_AGREE * scale.own, scale.cut))
+    kept = confirmed | alike | np.isin(found.groups, owners)
+    verdicts = np.select([kept, found.groups == _ALONE], [Verdict.FITS, Verdict.WRONG], Verdict.SECOND_PERSON)
+    own_fits = np.select([confirmed, alike], [1, to_confirmed], found.own_fits)
+    return _Groups(np.where(kept, 0, _ALONE), verdicts, found.fits, own_fits)
+
+
+def _searched_by(vectors: np.ndarray, found: _Groups, scale: Scale) -> np.ndarray:
+    """A contested identity gets a vector for each rival. One between them would be close to none of their photos."""
+    groups = range(found.groups.max() + 1) if found.contested else [0]
+    members = [found.groups == group for group in groups]
+    means = [_weighted_mean(vectors[mine], found.own_fits[mine], scale) for mine in members]
+    if found.contested and len(means) < 2:
+        means.append(vectors[found.groups == _ALONE])
+    return np.concatenate(means)
+
+
+def judge(vectors: np.ndarray, scale: Scale, confirmed: np.ndarray | None = None) -> Judged:
+    """Weigh one identity's unit vectors. At least one is kept, and so is each that the mask `confirmed` marks."""
+    if len(vectors) == 1:
+        return Judged(vectors, np.zeros(1, np.int64), np.ones(1, np.float32), np.zeros(1, np.int64))
+    originals = _originals(vectors, scale)
+    is_copy = originals != np.arange(len(vectors))
+    places = (np.cumsum(~is_copy) - 1)[originals]  # of each photo's original, among the distinct photos
+    if confirmed is None:
+        confirmed = np.zeros(len(vectors), bool)
+    if not originals.any():
+        verdicts = np.where(is_copy & ~confirmed, Verdict.COPY, Verdict.FITS)
+        return Judged(_mean(vectors, np.ones(len(vectors))), verdicts, np.ones(len(vectors), np.float32), originals)
+    distinct = vectors[~is_copy]
+    found = _grouped(distinct, scale)
+    if confirmed.any():
+        found = _as_confirmed(distinct, found, np.bincount(places, confirmed) > 0, scale)
+    verdicts = found.verdicts[places]
+    verdicts[is_copy & ~confirmed & (verdicts <= Verdict.UNSURE)] = Verdict.COPY
+    return Judged(_searched_by(distinct, found, scale), verdicts, found.fits[places], originals, found.contested)

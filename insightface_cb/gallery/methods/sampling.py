@@ -1,6 +1,6 @@
 """The paper's six methods and ours, for one identity and for a whole gallery on all cores."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from insightface_cb.gallery.methods.robust import REASONS, judge
 from insightface_cb.gallery.scale import Scale, canonical_order, measure_scale
 from insightface_cb.gallery.search import blas
 from insightface_cb.metrics.labels import rows_by_label
-from insightface_cb.metrics.vectors import unit
+from insightface_cb.metrics.vectors import check_features, unit
 from insightface_cb.specs import ALL_GALLERY_METHODS, DEFAULT_GALLERY_METHOD
 from insightface_cb.system.hardware import cores
 from insightface_cb.system.progress import Progress
@@ -90,7 +90,8 @@ class Sampling:
 class Sampled:
     """One identity. `clusters` and `kept` go with `rows`; under Raw and PrunRaw, `vectors` goes with the kept ones.
 
-    Under our method, `clusters` holds each photo's `robust.Verdict`.
+    Under our method, `clusters` holds each photo's `robust.Verdict`. It alone finds an identity `contested`: no
+    person clearly has the most of its photos, so a probe that matches it gets no name.
     """
 
     label: int
@@ -98,6 +99,17 @@ class Sampled:
     clusters: np.ndarray
     kept: np.ndarray
     vectors: np.ndarray
+    contested: bool = False
+
+
+def labelled(features: np.ndarray, identities: Sequence[Any] | np.ndarray) -> tuple[np.ndarray, list[Any], np.ndarray]:
+    """Checked features, the sorted distinct identities, and each row's position among them."""
+    features = np.asanyarray(features)
+    check_features(features, "features")
+    if len(identities) != len(features):
+        raise UserError(f"There are {len(features):,} vectors and {len(identities):,} identities. Give one for each.")
+    names, labels = np.unique(np.asarray(identities), return_inverse=True)
+    return features, names.tolist(), labels
 
 
 def why_dropped(sampling: Sampling, one: Sampled) -> list[str]:
@@ -113,26 +125,31 @@ def why_dropped(sampling: Sampling, one: Sampled) -> list[str]:
     ]
 
 
+def _at(values: np.ndarray | None, places: np.ndarray) -> np.ndarray | None:
+    return None if values is None else values[places]
+
+
 @dataclass(frozen=True)
 class Folder:
-    """One identity's rows of the features and, if they are known already, their clusters."""
+    """One identity's rows of the features. With them go their clusters, if known, and which the owner confirmed."""
 
     label: int
     rows: np.ndarray
     clusters: np.ndarray | None = None
+    confirmed: np.ndarray | None = None
 
     def read(self, features: np.ndarray) -> tuple["Folder", np.ndarray]:
         """The folder in canonical order, and its unit vectors."""
         vectors = unit(features[self.rows])
         order = canonical_order(vectors)
-        clusters = None if self.clusters is None else self.clusters[order]
-        return Folder(self.label, self.rows[order], clusters), vectors[order]
+        ordered = Folder(self.label, self.rows[order], _at(self.clusters, order), _at(self.confirmed, order))
+        return ordered, vectors[order]
 
 
 def _robustly(features: np.ndarray, folder: Folder, scale: Scale) -> Sampled:
     folder, vectors = folder.read(features)
-    judged = judge(vectors, scale)
-    return Sampled(folder.label, folder.rows, judged.verdicts, judged.kept, judged.centre[None])
+    judged = judge(vectors, scale, folder.confirmed)
+    return Sampled(folder.label, folder.rows, judged.verdicts, judged.kept, judged.vectors, judged.contested)
 
 
 def _as_the_paper(features: np.ndarray, folder: Folder, sampling: Sampling) -> Sampled:
@@ -142,11 +159,24 @@ def _as_the_paper(features: np.ndarray, folder: Folder, sampling: Sampling) -> S
     else:
         clusters = mean_shift(vectors, sampling.bandwidth) if folder.clusters is None else folder.clusters
     kept = survivors(clusters, sampling.prune_ratio)
+    if folder.confirmed is not None:
+        kept |= folder.confirmed
     vectors = vectors[kept]
     if not sampling.keeps_sources:
         vectors = generate(vectors, sampling.radius) if sampling.generates else vectors.mean(axis=0, keepdims=True)
         vectors = unit(vectors) if sampling.renormalise else vectors
     return Sampled(folder.label, folder.rows, clusters, kept, vectors)
+
+
+def _work(sampling: Sampling, scale: Scale | None) -> Callable[[np.ndarray, Folder], Sampled]:
+    if sampling.robust and scale:
+        return partial(_robustly, scale=scale)
+    return partial(_as_the_paper, sampling=sampling)
+
+
+def sample_one(features: np.ndarray, sampling: Sampling, scale: Scale, confirmed: np.ndarray | None = None) -> Sampled:
+    """Sample the features of one identity of a gallery that has this `scale`."""
+    return _work(sampling, scale)(features, Folder(0, np.arange(len(features)), confirmed=confirmed))
 
 
 def _job(work: Callable[[np.ndarray, Folder], T], features: np.ndarray, folders: list[Folder]) -> list[T]:
@@ -191,23 +221,23 @@ def sample_identities(
     clusters: np.ndarray | None = None,
     *,
     scale: Scale | None = None,
+    confirmed: np.ndarray | None = None,
 ) -> Iterator[Sampled]:
     """Sample `features[rows]`, whose identities are `labels`, by ascending label.
 
     `clusters`, one for each of `rows`, is the outcome of an earlier mean shift with this bandwidth.
     `scale`, for our method, is that of the whole gallery. By default these rows are the whole gallery.
+    `confirmed`, a flag for each of `rows`, marks the photos that the owner vouches for. Every method keeps them.
     """
     if not len(rows):
         return
     folders = [
-        Folder(int(labels[mine[0]]), rows[mine], None if clusters is None else clusters[mine])
+        Folder(int(labels[mine[0]]), rows[mine], _at(clusters, mine), _at(confirmed, mine))
         for mine in rows_by_label(labels)
     ]
-    if sampling.robust:
-        work = partial(_robustly, scale=scale or measure_scale(features, rows, labels))
-    else:
-        work = partial(_as_the_paper, sampling=sampling)
-    yield from map_folders(work, features, folders, heavy=sampling.compares_pairs)
+    if sampling.robust and scale is None:
+        scale = measure_scale(features, rows, labels)
+    yield from map_folders(_work(sampling, scale), features, folders, heavy=sampling.compares_pairs)
 
 
 def flagged(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
