@@ -96,7 +96,7 @@ class _Index:
                 f"{name} is not in the data set, and its {min(found)} may be someone else, as packs number their "
                 "people anew. Spell it as the data set does"
             )
-        folder = text.posix(name).rstrip("/").rpartition("/")[2]
+        folder = text.canonical_path(name).rstrip("/").rpartition("/")[2]
         return found if found or folder == name else self.find(folder)
 
     def find_in_row(self, fields: list[str]) -> set[str]:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from insightface_cb.data.names import canonical_name
+from insightface_cb.data.names import canonical_name, natural_order
 from insightface_cb.errors import UserError, option
 from insightface_cb.formats import text
 from insightface_cb.system.files import read_record
@@ -45,10 +45,7 @@ class Manifest:
         labels, paths, stream = [np.empty(0, np.int32)], [], iter(rows)
         while chunk := list(islice(stream, _CHUNK)):
             labels.append(np.array([seen.setdefault(name, len(seen)) for name, _ in chunk], np.int32))
-            try:
-                paths.append(pa.array([path for _, path in chunk], pa.large_string()))
-            except UnicodeEncodeError as error:
-                raise UserError(f"The name {error.object!a} in {root} is not UTF-8. Rename it.") from None
+            paths += path_array([path for _, path in chunk], root).chunks
         spelled = [canonical_name(name) for name in seen]
         names = sorted(set(spelled), key=natural_order)
         rank = {name: index for index, name in enumerate(names)}
@@ -121,8 +118,14 @@ class Manifest:
         }
 
 
-def natural_order(name: str) -> tuple[int, int, str]:
-    return (0, len(name), name) if name.isdigit() else (1, 0, name)
+def path_array(paths: Iterable[str], root: Path) -> pa.ChunkedArray:
+    """Every path enters a manifest here, so one that no list could hold is refused before any work is done."""
+    chunks = []
+    stream = iter(paths)
+    while chunk := list(islice(stream, _CHUNK)):
+        text.check_paths(chunk, root)
+        chunks.append(pa.array(chunk, pa.large_string()))
+    return pa.chunked_array(chunks, pa.large_string())
 
 
 def _locates_image(path: str) -> bool:
@@ -181,7 +184,7 @@ def read_manifest(path: Path, *, complete: bool = True, identity_column: str | N
         identity, location, *rivals = fields
         if complete and not (identity and location):
             raise ValueError(f"the {'path' if identity else 'identity'} is empty")
-        return [text.unshield(identity), text.posix(text.unshield(location)), *rivals]
+        return [text.unshield(identity), text.canonical_path(text.unshield(location)), *rivals]
 
     def headless(fields: list[str]) -> list[str]:
         first, second = text.exactly(fields, 2)

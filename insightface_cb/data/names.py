@@ -17,6 +17,11 @@ def canonical_name(name: str) -> str:
     return _ANY_SPACE.sub(" ", unicodedata.normalize("NFC", name)).strip()
 
 
+def natural_order(name: str) -> tuple[int, int, str]:
+    """The key that sorts names, with numbers first and by value."""
+    return (0, len(name), name) if name.isdigit() else (1, 0, name)
+
+
 def plain(name: str) -> str:
     """What two spellings of a name share: "Zoë Smith" and "zoe_smith" are one person. Numbers stay as they are."""
     if naming_of(name) == "number":

@@ -27,6 +27,15 @@ _IN_SHARD = r"(?s)^(?P<file>.*?\.(?i:tar|tar\.gz|tgz))#"
 _HASHED_TOGETHER = 256  # files; part of what a fingerprint means
 
 
+def on_disk(root: Path, path: str) -> str:
+    """A list made on macOS spells accents one way, and the disk may spell them the other."""
+    listed = os.path.join(root, path)
+    if path.isascii():
+        return listed
+    others = (os.path.join(root, unicodedata.normalize(form, path)) for form in ("NFC", "NFD"))
+    return next(filter(os.path.exists, (listed, *others)), listed)
+
+
 def _containers(manifest: Manifest, pattern: str, among: np.ndarray) -> tuple[list[str], np.ndarray, np.ndarray]:
     """The files that hold the rows whose paths match, each row's index among them or -1, and its key there."""
     names: dict[str, int] = {}
@@ -69,15 +78,7 @@ class ImageReader:
         return str(self._file(row))
 
     def _file(self, row: int) -> Path:
-        return Path(self._located(self.manifest.paths[row].as_py()))
-
-    def _located(self, path: str) -> str:
-        """A list made on macOS spells accents one way, and the disk may spell them the other."""
-        listed = os.path.join(self.manifest.root, path)
-        if path.isascii():
-            return listed
-        others = (os.path.join(self.manifest.root, unicodedata.normalize(form, path)) for form in ("NFC", "NFD"))
-        return next(filter(os.path.exists, (listed, *others)), listed)
+        return Path(on_disk(self.manifest.root, self.manifest.paths[row].as_py()))
 
     def files(self) -> list[Path]:
         containers = [pack.file.path for pack in self.packs] + [self.manifest.root / name for name in self.shards]
@@ -126,7 +127,8 @@ class ImageReader:
         """The files of the rows that are in no pack or shard."""
         rows = np.flatnonzero(self._loose)
         for start in range(0, len(rows), 1 << 16):
-            yield from map(self._located, self.manifest.paths_at(rows[start : start + (1 << 16)]).to_pylist())
+            for path in self.manifest.paths_at(rows[start : start + (1 << 16)]).to_pylist():
+                yield on_disk(self.manifest.root, path)
 
     def _loose_stamps(self) -> np.ndarray:
         return np.fromiter(map(stamp, self._loose_files()), np.dtype((np.int64, 4)))

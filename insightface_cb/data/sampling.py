@@ -14,6 +14,7 @@ import numpy as np
 from insightface_cb.data.diversity import Diverse
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.errors import UserError, option
+from insightface_cb.metrics.labels import rank_in_sorted
 from insightface_cb.specs import Balanced, LongTail, RandomImages, Subset
 
 _BLOCK = 1 << 20  # images whose paths are sorted at once
@@ -38,7 +39,7 @@ def random_keys(names: list[str], seed: int) -> np.ndarray:
 
 def _image_keys(identity_keys: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For ascending labels, each image's random key and its place among its identity's."""
-    places = np.arange(len(labels)) - np.searchsorted(labels, labels)
+    places = rank_in_sorted(labels)
     return _mix(identity_keys[labels] + places.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)), places
 
 

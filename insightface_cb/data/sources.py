@@ -12,6 +12,7 @@ from insightface_cb.data import cfp, splitting
 from insightface_cb.data.folders import folders_with_images, read_folder, visible, walk_images
 from insightface_cb.data.landmark_files import as_points, with_landmarks
 from insightface_cb.data.manifest import Manifest, read_manifest, without_repeats
+from insightface_cb.data.paths import with_root
 from insightface_cb.errors import UserError, some
 from insightface_cb.formats import text, webdataset
 from insightface_cb.formats.packs import read_labels
@@ -57,9 +58,7 @@ def open_source(
     elif path.is_file() and text.is_image(path.name):
         manifest = _read_photo(path, unlabelled, flat)
     else:
-        manifest = _read_listing(path, unlabelled, identity_column)
-        if root:
-            manifest = replace(manifest, root=as_path(root))
+        manifest = with_root(_read_listing(path, unlabelled, identity_column), as_path(root) if root else None)
     if landmarks:
         return with_landmarks(manifest, as_path(landmarks))
     if not record_file and (path / "landmark.tsv").is_file():  # BUPT-CBFace as published
@@ -173,7 +172,7 @@ def _read_list(path: Path) -> Manifest:
             if any(points):
                 located.append(row)
                 values.extend(np.array(points, np.float32).tobytes())
-            yield label, text.posix(location)
+            yield label, text.canonical_path(location)
 
     manifest = Manifest.from_rows(rows(), path.parent)
     if not len(manifest):

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -47,6 +47,10 @@ PATH = ("path", "imagepath", "filepath", "file", "filename", "image")
 SEPARATORS = "\t;|,"  # those that names are least likely to hold come first
 MAX_LINE = 1 << 16
 _WHOLE = re.compile(r"\d+[.,](0{1,2}|0{4,})|\d([.,]\d+)?[eE][+-]?\d\d?")  # 1.000 may be one or a thousand
+_UNLISTABLE = {
+    "\n\r\0": "a line break or a NUL, which a list of images cannot hold",
+    "\\": "a backslash, which in a list of images separates folders",
+}
 _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]+(?:e[+-]?\d+)?$))")
 
 
@@ -81,12 +85,33 @@ def exactly(fields: list[str], *counts: int) -> list[str]:
     return fields
 
 
-def posix(path: str) -> str:
-    return path.replace("\\", "/").removeprefix("./")
+def canonical_path(path: str) -> str:
+    """A path as it is stored, from whatever list. Unlike a name, it keeps its accents' form and its inner spaces."""
+    path = path.replace("\\", "/").rstrip()
+    while path.startswith("./"):
+        path = path[2:].lstrip("/")
+    return path
+
+
+posix = canonical_path
+
+
+def check_paths(paths: Sequence[str], where: object) -> None:
+    """Refuse a path that would come back from one of our lists as another."""
+    together = "".join(paths)
+    for signs, cause in _UNLISTABLE.items():
+        if any(sign in together for sign in signs):
+            path = next(path for path in paths if any(sign in path for sign in signs))
+            raise UserError(f"The name {path!r} in {where} has {cause}. Rename it.")
+    try:
+        together.encode()
+    except UnicodeEncodeError as error:
+        path = next(path for path in paths if together[error.start] in path)
+        raise UserError(f"The name {path!a} in {where} is not UTF-8. Rename it.") from None
 
 
 def stem(path: str) -> str:
-    return posix(path.rpartition(".")[0] if is_image(path) else path)
+    return canonical_path(path.rpartition(".")[0] if is_image(path) else path)
 
 
 def path_key(path: str) -> str:
@@ -108,18 +133,22 @@ def unshield(text: str) -> str:
     return text[1:] if text[:1] == "'" and _FORMULA.match(text) else text
 
 
+def _csv_line(row: Sequence[object]) -> str:
+    """Quotes keep a leading space from being padding, and a leading # from starting a comment."""
+    cells = [shield(cell) if isinstance(cell, str) else cell for cell in row]
+    exact = any(isinstance(cell, str) and (cell[:1].isspace() or cell[:1] == "#") for cell in cells)
+    line = io.StringIO()
+    csv.writer(line, lineterminator="\n", quoting=csv.QUOTE_ALL if exact else csv.QUOTE_MINIMAL).writerow(cells)
+    return line.getvalue()
+
+
 def _csv_chunks(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[bytes]:
     stream = chain([header], rows)
     while chunk := list(islice(stream, 4096)):
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows(chunk)
-        if re.search(r""",["'=@+\-#\t\r]""", f"\n{text.getvalue()}".replace("\n", ",")):  # rare, so done row by row
-            text = io.StringIO()
-            for row in chunk:
-                quoting: Any = csv.QUOTE_ALL if str(row[0]).startswith("#") else csv.QUOTE_MINIMAL  # it is no comment
-                cells = [shield(cell) if isinstance(cell, str) else cell for cell in row]
-                csv.writer(text, lineterminator="\n", quoting=quoting).writerow(cells)
-        yield text.getvalue().encode()
+        needs_care = re.search(r""",["'=@+\-#\s]""", f"\n{text.getvalue()}".replace("\n", ","))  # which is rare
+        yield ("".join(map(_csv_line, chunk)) if needs_care else text.getvalue()).encode()
 
 
 def csv_bytes(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
@@ -142,16 +171,22 @@ def lines(path: Path) -> Iterator[tuple[int, str]]:
         raise UserError(f"{path} is not a table in UTF-8 text ({error}). Save it as CSV UTF-8.") from None
 
 
+def _quoted_fields(line: str, separator: str, below: Iterable[tuple[int, str]] | None) -> list[str]:
+    more = () if below is None else chain((text for _, text in below), [" " * (csv.field_size_limit() + 1)])
+    try:
+        cells = next(csv.reader(chain([line], more), delimiter=separator, skipinitialspace=True))
+    except csv.Error:  # the field took in all the lines, and then the one that is too long
+        raise ValueError("a quotation mark is never closed") from None
+    # A path may start with a space, so one in quotes keeps it.
+    exact = [mentions_image(cell) and '"' + cell.replace('"', '""') + '"' in line for cell in cells]
+    return [cell.rstrip() if keep else cell.strip() for cell, keep in zip(cells, exact, strict=True)]
+
+
 def split(line: str, separator: str, below: Iterable[tuple[int, str]] | None = None) -> list[str]:
     """A line's fields. A quoted one may go on in the lines `below`, and must then end there."""
-    cells = line.split(None if separator == " " else separator)
-    if '"' in line and separator != " ":
-        more = () if below is None else chain((text for _, text in below), [" " * (csv.field_size_limit() + 1)])
-        try:
-            cells = next(csv.reader(chain([line], more), delimiter=separator, skipinitialspace=True))
-        except csv.Error:  # the field took in all the lines, and then the one that is too long
-            raise ValueError("a quotation mark is never closed") from None
-    fields = [cell.strip() for cell in cells]
+    if separator == " ":
+        return line.split()
+    fields = _quoted_fields(line, separator, below) if '"' in line else list(map(str.strip, line.split(separator)))
     while fields and not fields[-1]:
         fields.pop()
     return fields

@@ -11,6 +11,7 @@ from insightface_cb.data.exclusions import read_exclusions
 from insightface_cb.data.landmark_files import read_landmarks
 from insightface_cb.data.longtail import read_counts
 from insightface_cb.data.manifest import Manifest, read_manifest
+from insightface_cb.data.names import canonical_name
 from insightface_cb.data.reader import ImageReader
 from insightface_cb.data.sources import open_source
 from insightface_cb.errors import UserError
@@ -182,7 +183,7 @@ def test_both_list_layouts_need_no_grouping():
     np.testing.assert_allclose(open_source(Path("a.lst")).landmarks[1], TEMPLATE, rtol=1e-6)
 
 
-names = st.text("=+-@'\"#,;|\\ aZë07.\t", min_size=1, max_size=6).map(str.strip).filter(bool)
+names = st.text("=+-@'\"#,;|\\ aZë07.\t", min_size=1, max_size=6).map(canonical_name).filter(bool)
 
 
 @given(st.lists(names, min_size=1, max_size=4))
