@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from insightface_cb.data.diversity import matching_rows
 from insightface_cb.data.landmark_files import with_landmarks
-from insightface_cb.data.manifest import Manifest
+from insightface_cb.data.manifest import Manifest, read_manifest
 from insightface_cb.data.reader import ImageReader
 from insightface_cb.data.sampling import random_keys, sample_rows, usable_counts
 from insightface_cb.errors import UserError, option
@@ -175,6 +176,18 @@ def write_split(folder: Path, manifest: Manifest, pairs: Pairs, exclude: Collect
 
 def is_split(folder: Path) -> bool:
     return (folder / PAIRS).is_file() and bool(read_record(folder / META, KIND))
+
+
+def is_split_of(folder: Path, corpus: Manifest) -> bool:
+    """Whether `folder` is a split, and the corpus has images that it lists, under the same names."""
+    if not is_split(folder):
+        return False
+    if corpus.root.resolve() == folder.resolve():
+        return True
+    held_out = read_manifest(folder / TEST)
+    people = set(held_out.names)
+    namesakes = np.array([name in people for name in corpus.names])[corpus.labels]
+    return bool(namesakes.any() and (matching_rows(corpus.take(np.flatnonzero(namesakes)), held_out) >= 0).any())
 
 
 def with_stored_landmarks(manifest: Manifest, listing: Path) -> Manifest:

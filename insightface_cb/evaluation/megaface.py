@@ -35,7 +35,7 @@ def read_paths(path: Path) -> list[str]:
     def parse(fields: list[str]) -> str:
         if not any(map(text.is_image, fields)):
             raise ValueError("it names no image")
-        return text.posix(fields[1] if len(fields) > 1 and text.is_image(fields[1]) else fields[0])
+        return text.canonical_path(fields[1] if len(fields) > 1 and text.is_image(fields[1]) else fields[0])
 
     return list(text.read_rows(path, "an image's path", parse, spaces=False))
 

@@ -9,6 +9,7 @@ from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 
 from insightface_cb.data.crops import Cropper
+from insightface_cb.data.image_hashes import image_hash
 from insightface_cb.data.reader import fingerprint
 from insightface_cb.errors import UserError, option
 from insightface_cb.evaluation import ALIGNMENT_VERSION, Scores
@@ -125,6 +126,10 @@ class PairSet:
         if not self._crops:
             self._crops = self._align_once(detector, cache) if cache else self._align(detector)
         return []
+
+    def hashes(self, detector: Detector, cache: Path | None = None) -> np.ndarray:
+        self.prepare(detector, cache)
+        return np.stack([image_hash(images.decode(data)) for data in self._crops])
 
     def vectors(self, embedder: Embedder, detector: Detector) -> np.ndarray:
         """For each pair's first and second image in turn."""

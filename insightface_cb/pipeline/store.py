@@ -7,7 +7,7 @@ from pathlib import Path
 from insightface_cb.system import files, outputs
 
 # Raise a step's number when its results change. The keys of the steps after it change with it.
-VERSIONS = {"stand-in": 1, "packs": 1, "models": 1, "scores": 2, "embeddings": 1, "trials": 1, "held-out": 1}
+VERSIONS = {"stand-in": 1, "packs": 1, "models": 1, "scores": 2, "embeddings": 1, "trials": 2, "held-out": 1}
 
 
 @dataclass(frozen=True)

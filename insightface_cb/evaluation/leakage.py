@@ -1,0 +1,56 @@
+"""The one check that no score is reported on images that the model was trained on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from insightface_cb.data import names, splitting
+from insightface_cb.data.image_hashes import shared_images
+from insightface_cb.data.manifest import Manifest
+from insightface_cb.errors import UserError, option
+from insightface_cb.training.history import History
+
+
+@dataclass(frozen=True)
+class Leakage:
+    """How many of a test set's images a model was trained on."""
+
+    images: int  # in the test set
+    trained_on: int | None  # None if nothing could be compared
+    not_checked: str | None  # why there may be more
+
+    @classmethod
+    def of(cls, history: History, hashes: np.ndarray) -> "Leakage":
+        """`hashes` are those of the test set's crops."""
+        found = int(shared_images(hashes, history.hashes)[0].sum())
+        return cls(len(hashes), found if history.is_known else None, history.gap)
+
+    def check(self, test_set: Path, *, allow_overlap: bool) -> "Leakage":
+        if self.trained_on and not allow_overlap:
+            raise UserError(
+                f"{self.trained_on:,} of the {self.images:,} images of {test_set} are among the model's training "
+                "images, so a score would flatter it. Score on people who are kept out of training, as "
+                f"`insightface-cb split` keeps them, or give {option('allow_overlap')} to score anyway."
+            )
+        return self
+
+    def remarks(self) -> list[str]:
+        """What stands beside the score."""
+        lines = []
+        if self.trained_on:
+            lines.append(f"trained on {self.trained_on:,} of these {self.images:,} images, so the score is too high")
+        if self.not_checked:
+            extent = "not checked" if self.trained_on is None else "checked only in part"
+            lines.append(f"overlap with training {extent}: {self.not_checked}")
+        return lines
+
+
+def shared_names(corpus: Manifest, test_set: Path, people: list[str]) -> set[str] | None:
+    """The corpus's identities who are among a test set's `people` by name. None where names cannot tell.
+
+    A set's own numbers mean nothing in another, but a split has the names of its corpus, whatever they are.
+    """
+    if names.naming(corpus.names) == names.naming(people) != "number" or splitting.is_split_of(test_set, corpus):
+        return names.matching(corpus.names, people)
+    return None
