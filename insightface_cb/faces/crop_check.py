@@ -11,7 +11,7 @@ import numpy as np
 
 from insightface_cb.faces.alignment import misalignment
 from insightface_cb.faces.mtcnn import mtcnn
-from insightface_cb.faces.searching import search
+from insightface_cb.faces.search import search
 
 SAMPLE = 64  # images that speak for a set
 SMALLEST_SAMPLE = 16  # with fewer, a few profiles could pass for a set of photos

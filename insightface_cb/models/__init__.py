@@ -68,7 +68,7 @@ def open_model(
         input_range: what an ONNX model takes: "0..255", "0..1" or "-1..1". By default it is tried on faces.
         channels: "rgb", the default, or "bgr".
     """
-    from insightface_cb.models.opening import open_files
+    from insightface_cb.models.onnx_model import open_files
 
     number = re.fullmatch(r"gpu:(\d+)", device)
     if not number and device != CPU:
@@ -79,7 +79,7 @@ def open_model(
 
 def model_key(model: AnyPath, *, input_range: str | None = None, channels: str | None = None) -> str:
     """The fingerprint that `open_model` would give without the mirror, at less cost."""
-    from insightface_cb.models.opening import fingerprint_of
+    from insightface_cb.models.onnx_model import fingerprint_of
 
     return fingerprint_of(model_files(model), input_range, channels)
 

@@ -2,15 +2,17 @@
 
 import os
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
 import cv2
 import numpy as np
 
 from insightface_cb.errors import UserError
-from insightface_cb.models.feeding import Feed
-from insightface_cb.models.graphs import Graph, cannot_run
-from insightface_cb.models.prelu import as_convolutions
+from insightface_cb.models.graphs import Graph, as_convolutions, cannot_run, read_graph
+from insightface_cb.models.preprocessing import Feed, choose_feed, guessed_range
 from insightface_cb.specs import CROP
+from insightface_cb.system.files import digest_files
 from insightface_cb.system.hardware import cores
 from insightface_cb.system.progress import note
 from insightface_cb.system.runtime import has_cuda, session
@@ -87,3 +89,31 @@ class OnnxModel:
 
     def __call__(self, crops: np.ndarray) -> np.ndarray:
         return self.network(crops, self.feed)
+
+
+def _fingerprint(graph: Graph, feed: Feed) -> str:
+    """`files[~external weights][:range:channels]`.
+
+    Release 0.1.0 fed the guess and stored the first part alone. Where that was right, its data keeps its model.
+    """
+    text = graph.digest
+    if graph.weight_files:
+        text += f"~{digest_files(graph.weight_files)}"
+    if feed != Feed(guessed_range(graph)):
+        text += f":{feed.input_range}:{feed.channels}"
+    return text
+
+
+def open_files(files: list[Path], gpu: int | None, input_range: str | None, channels: str | None) -> OnnxModel:
+    graph = read_graph(files)
+    network = Network(graph, gpu)
+    feed = choose_feed(graph, network, input_range, channels)
+    return OnnxModel(network, feed, _fingerprint(graph, feed))
+
+
+def fingerprint_of(files: list[Path], input_range: str | None, channels: str | None) -> str:
+    """Starts the network only if its range must be tried."""
+    graph = read_graph(files)
+    network = cache(lambda: Network(graph))
+    feed = choose_feed(graph, lambda crops, tried: network()(crops, tried), input_range, channels)
+    return _fingerprint(graph, feed)
