@@ -1,21 +1,24 @@
-"""One person under two names."""
+"""Duplicate identities: one person under two names."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from insightface_cb.errors import UserError
 from insightface_cb.gallery.scale import Scale, measure_scale
 from insightface_cb.metrics.vectors import group_sums, unit
+from insightface_cb.system.progress import Progress
 
 _OF_EXPECTED = 0.7  # the share of one person's expected similarity that a pair must reach
 _PAST_CHANCE = 1.6  # STDs beyond the likest of so many Gaussian pairs, as faces have a heavier tail
-_PARTNERS = 5  # for each identity; a thousand folders of one placeholder image would give half a million pairs
-_SCORES_AT_ONCE = 1 << 24
+_PARTNERS = 5  # for each identity; a thousand names for one placeholder image would give half a million pairs
+_TILE = 1024  # identities on each side of a matrix product
 
 
 @dataclass(frozen=True)
-class Double:
+class DuplicatePair:
     """Two labels, the lower first, and the cosine between their centres."""
 
     first: int
@@ -25,7 +28,7 @@ class Double:
 
 @dataclass(frozen=True)
 class Centres:
-    """The mean of each label's unit vectors, and how many there are."""
+    """The mean of each label's unit vectors, and how many there are. A label with none is like nobody."""
 
     means: np.ndarray
     counts: np.ndarray
@@ -39,9 +42,9 @@ class Centres:
 
     def stretches(self, scale: Scale) -> np.ndarray:
         """Two centres' similarity is their product, less `scale.strangers`, times the stretch of each."""
-        least = (1 - scale.strangers) / np.maximum(self.counts, 1)  # that of a folder of strangers
+        least = (1 - scale.strangers) / np.maximum(self.counts, 1)  # that of a mean of strangers
         squares = np.einsum("ij,ij->i", self.means, self.means) - scale.strangers
-        return (np.maximum(squares, least) ** -0.5).astype(np.float32)
+        return np.where(self.counts > 0, np.maximum(squares, least) ** -0.5, 0).astype(np.float32)
 
     def reliabilities(self, scale: Scale) -> np.ndarray:
         """The expected similarity of each centre to the person's true one."""
@@ -54,32 +57,73 @@ def beyond_chance(comparisons: int, scale: Scale) -> float:
     return math.tanh((math.sqrt(2 * math.log(max(comparisons, 1))) + _PAST_CHANCE) * scale.std)
 
 
-def doubles(centres: Centres, scale: Scale) -> list[Double]:
+def _needed(expected: np.ndarray, least: float) -> np.ndarray:
+    """The similarity from which two centres show one person, given what one person's would have."""
+    return np.maximum(least, _OF_EXPECTED * expected)
+
+
+def alike(ones: Centres, others: Centres, scale: Scale, comparisons: int) -> np.ndarray:
+    """Whether each of `ones` shows the same person as each of `others`, among so many comparisons in all."""
+    similarities = ones.means @ others.means.T - np.float32(scale.strangers)
+    similarities *= np.outer(ones.stretches(scale), others.stretches(scale))
+    expected = np.outer(ones.reliabilities(scale), others.reliabilities(scale))
+    return similarities >= _needed(expected, beyond_chance(comparisons, scale))
+
+
+def _partners(
+    firsts: np.ndarray, seconds: np.ndarray, reliabilities: np.ndarray, top: int, least: float
+) -> Iterator[tuple[int, int]]:
+    """The pairs that begin with a label in the tile from `top`. A similarity is a row of `firsts` times `seconds`."""
+    found: dict[int, list[tuple[float, int]]] = {}
+    for left in range(top, len(seconds), _TILE):
+        similarities = firsts @ seconds[left : left + _TILE].T
+        if left == top:
+            similarities[np.tri(len(firsts), dtype=bool)] = -np.inf
+        for row in np.flatnonzero(similarities.max(axis=1) >= least).tolist():
+            expected = reliabilities[top + row] * reliabilities[left : left + _TILE]
+            columns = np.flatnonzero(similarities[row] >= _needed(expected, least))
+            columns = columns[np.argsort(-similarities[row, columns], kind="stable")[:_PARTNERS]]
+            found.setdefault(top + row, []).extend(zip(-similarities[row, columns], left + columns, strict=True))
+    for first in sorted(found):
+        for _, second in sorted(found[first])[:_PARTNERS]:
+            yield first, int(second)
+
+
+def duplicate_pairs(centres: Centres, scale: Scale) -> list[DuplicatePair]:
     """The pairs that are about as alike as two sets of one person's photos, the likest first."""
-    means, count = centres.means, len(centres.means)
+    count, width = centres.means.shape
     stretches, reliabilities = centres.stretches(scale), centres.reliabilities(scale)
     least = beyond_chance(math.comb(count, 2), scale)
-    height = max(1, min(_SCORES_AT_ONCE // count, 1024))
-    found = []
-    for top in range(0, count, height):
-        scores = means[top : top + height] @ means[top:].T
-        scores -= np.float32(scale.strangers)
-        scores *= stretches[top:]
-        scores[np.tril_indices(len(scores))] = -np.inf
-        for row in np.flatnonzero(scores.max(axis=1) * stretches[top : top + height] >= least):
-            first = top + int(row)
-            similarities = scores[row] * stretches[first]
-            needed = np.maximum(least, _OF_EXPECTED * reliabilities[first] * reliabilities[top:])
-            partners = np.flatnonzero(similarities >= needed)
-            for second in top + partners[np.argsort(-similarities[partners], kind="stable")[:_PARTNERS]]:
-                one, other = unit(means[[first, second]])
-                found.append(Double(first, int(second), float(one @ other)))
-    return sorted(found, key=lambda double: -double.cosine)
+    # One more column takes the strangers' cosine off within the product, so that nothing else visits every pair.
+    stretched = np.empty((count, width + 1), np.float32)
+    np.multiply(centres.means, stretches[:, None], out=stretched[:, :width])
+    stretched[:, width] = stretches
+    progress = Progress("comparing identities", math.comb(count, 2), unit="pairs")
+    pairs = []
+    for top in range(0, count, _TILE):
+        firsts = stretched[top : top + _TILE].copy()
+        firsts[:, width] *= -scale.strangers
+        for first, second in _partners(firsts, stretched, reliabilities, top, least):
+            one, other = unit(centres.means[[first, second]])
+            pairs.append(DuplicatePair(first, second, float(one @ other)))
+        progress.advance(math.comb(count - top, 2) - math.comb(count - top - len(firsts), 2))
+    return sorted(pairs, key=lambda pair: -pair.cosine)
 
 
 def same_person(
     features: np.ndarray, labels: np.ndarray, kept: np.ndarray | None = None, scale: Scale | None = None
-) -> list[Double]:
+) -> list[DuplicatePair]:
     """The pairs of labels that show one person, judged by the `kept` rows. The time is in the square of the people."""
     scale = scale or measure_scale(features, np.arange(len(labels)), labels)
-    return doubles(Centres.of(features, labels, kept), scale)
+    return duplicate_pairs(Centres.of(features, labels, kept), scale)
+
+
+def check_file_names(pairs: Sequence[DuplicatePair], identities: int, source: object) -> None:
+    """For a flat folder, in which each file's name was taken for a person's: refuse if the faces say otherwise."""
+    duplicated = len({label for pair in pairs for label in (pair.first, pair.second)})
+    if len(pairs) > 1 and 3 * duplicated > identities:
+        raise UserError(
+            f"The file names in {source} do not say who is who: {duplicated:,} of its {identities:,} photos show "
+            "someone who is there under another name too. Give each person a folder, or list the photos in a CSV "
+            "with the columns identity and path."
+        )

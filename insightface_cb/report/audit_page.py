@@ -15,7 +15,7 @@ from insightface_cb.faces.alignment import warp
 from insightface_cb.faces.detection import find_faces
 from insightface_cb.formats import images
 from insightface_cb.gallery.audit.findings import Findings, Mixed
-from insightface_cb.gallery.duplicates import Double
+from insightface_cb.gallery.duplicates import DuplicatePair
 from insightface_cb.specs import CROP
 from insightface_cb.system.hardware import cores
 from insightface_cb.system.threads import in_threads
@@ -61,7 +61,7 @@ class _Cards:
     def _person(self, label: int, count: int) -> Group:
         return Group(self.names[label], self.findings.examined.typical(label, count).tolist())
 
-    def double(self, double: Double) -> Card:
+    def double(self, double: DuplicatePair) -> Card:
         labels = (double.first, double.second)
         sizes = " and ".join(f"{len(self.findings.examined.folders[label]):,}" for label in labels)
         return Card(

@@ -158,7 +158,7 @@ def test_a_large_gallery_keeps_its_scale_until_that_no_longer_fits(rng, monkeypa
 @high_cosines_too
 @pytest.mark.parametrize(("people", "each"), [(3, 5), (40, 1), (40, 5)])
 def test_people_under_two_names_are_found(rng, monkeypatch, offset, people, each):
-    monkeypatch.setattr(doubles, "_SCORES_AT_ONCE", 300)
+    monkeypatch.setattr(doubles, "_TILE", 7)
     labels = np.repeat(np.arange(people), each)
     features = photos(rng, np.where(labels == people - 1, 1, labels), offset)
     (found,) = same_person(features, labels)

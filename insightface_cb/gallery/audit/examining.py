@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from insightface_cb.gallery.duplicates import Centres, Double, beyond_chance, doubles
+from insightface_cb.gallery.duplicates import Centres, DuplicatePair, beyond_chance, duplicate_pairs
 from insightface_cb.gallery.methods.robust import Judged, Verdict, judge
 from insightface_cb.gallery.methods.sampling import Folder, map_folders
 from insightface_cb.gallery.scale import Scale, measure_scale
@@ -33,7 +33,7 @@ class Examined:
     originals: np.ndarray  # the row that it is a near-copy of, or else itself
     matches: np.ndarray  # the label of another person whom it clearly shows, or -1
     match_fits: np.ndarray  # the similarity to that person, or 0
-    doubles: list[Double]
+    doubles: list[DuplicatePair]
 
     @cached_property
     def kept(self) -> np.ndarray:
@@ -114,4 +114,4 @@ def examine(features: np.ndarray, labels: np.ndarray) -> Examined:
         centres.means[label] = mean
         centres.counts[label] = judged.kept.sum()
     matches, match_fits = _matches(features, labels, fits, centres, scale)
-    return Examined(labels, folders, verdicts, fits, originals, matches, match_fits, doubles(centres, scale))
+    return Examined(labels, folders, verdicts, fits, originals, matches, match_fits, duplicate_pairs(centres, scale))
