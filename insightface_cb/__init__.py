@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from insightface_cb.version import __version__
 
 if TYPE_CHECKING:
-    from insightface_cb.api.audit import audit
-    from insightface_cb.api.data import align, check, pack, stats
-    from insightface_cb.api.gallery import (
+    from insightface_cb.commands.audit import audit
+    from insightface_cb.commands.data import align, check, pack, stats
+    from insightface_cb.commands.gallery import (
         add_to_gallery,
         build_gallery,
         calibrate_gallery,
@@ -21,23 +21,23 @@ if TYPE_CHECKING:
         remove_from_gallery,
         resample_gallery,
     )
-    from insightface_cb.api.gallery_methods import evaluate_gallery, tune_gallery
-    from insightface_cb.api.models import embed, export
-    from insightface_cb.api.recipes import list_recipes, run_recipe, write_report
-    from insightface_cb.api.scoring import ijbc, megaface, overlap, split, verify
-    from insightface_cb.api.training import train
+    from insightface_cb.commands.gallery_methods import evaluate_gallery, tune_gallery
+    from insightface_cb.commands.models import embed, export
+    from insightface_cb.commands.recipes import list_recipes, run_recipe, write_report
+    from insightface_cb.commands.scoring import ijbc, megaface, overlap, split, verify
+    from insightface_cb.commands.training import train
     from insightface_cb.data.sampling import sample
     from insightface_cb.data.sources import open_source
     from insightface_cb.errors import Interrupted, UserError
     from insightface_cb.faces.detection import find_faces
     from insightface_cb.gallery import Gallery
     from insightface_cb.models import open_model
-    from insightface_cb.specs import Balanced, RandomImages
+    from insightface_cb.specs import Balanced, ModelSpec, RandomImages
 
 _NAMES = {
-    "api.audit": ("audit",),
-    "api.data": ("align", "check", "pack", "stats"),
-    "api.gallery": (
+    "commands.audit": ("audit",),
+    "commands.data": ("align", "check", "pack", "stats"),
+    "commands.gallery": (
         "add_to_gallery",
         "build_gallery",
         "calibrate_gallery",
@@ -46,18 +46,18 @@ _NAMES = {
         "remove_from_gallery",
         "resample_gallery",
     ),
-    "api.gallery_methods": ("evaluate_gallery", "tune_gallery"),
-    "api.models": ("embed", "export"),
-    "api.recipes": ("list_recipes", "run_recipe", "write_report"),
-    "api.scoring": ("ijbc", "megaface", "overlap", "split", "verify"),
-    "api.training": ("train",),
+    "commands.gallery_methods": ("evaluate_gallery", "tune_gallery"),
+    "commands.models": ("embed", "export"),
+    "commands.recipes": ("list_recipes", "run_recipe", "write_report"),
+    "commands.scoring": ("ijbc", "megaface", "overlap", "split", "verify"),
+    "commands.training": ("train",),
     "data.sampling": ("sample",),
     "data.sources": ("open_source",),
     "errors": ("Interrupted", "UserError"),
     "faces.detection": ("find_faces",),
     "gallery": ("Gallery",),
     "models": ("open_model",),
-    "specs": ("Balanced", "RandomImages"),
+    "specs": ("Balanced", "ModelSpec", "RandomImages"),
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = list(_HOMES)

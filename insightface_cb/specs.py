@@ -1,16 +1,34 @@
-"""Frozen descriptions of what to sample and how to train. They are the keys of stored results.
+"""Descriptions of what to read, sample and train, with each of their options declared once.
 
-Each training setting is declared once, as a field of `Training`. Its option, its check, its part of a store key and
-its "differs from the paper" line all follow from that declaration.
+A subset and a `Training` are the keys of stored results. A training setting's flag, its check, its part of a key and
+its "differs from the paper" line all follow from its declaration.
 """
 
 import math
-from collections.abc import Collection
-from dataclasses import asdict, dataclass, field, fields
-from numbers import Integral, Real
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypedDict
 
 from insightface_cb.errors import UserError, option
+from insightface_cb.options import (
+    COUNT,
+    NATURAL,
+    PATH,
+    POSITIVE,
+    RATE,
+    SHARE,
+    SWITCH,
+    TEXT,
+    Bounds,
+    NamedPaths,
+    OneOf,
+    Option,
+    check_fields,
+    fields_of,
+)
+from insightface_cb.system.files import AnyPath
 
 CROP = 112
 SMALL_NETWORKS = ("tiny", "tiny2", "tiny3", "tiny-mobile")
@@ -21,6 +39,10 @@ CHANNELS = ("rgb", "bgr")
 GALLERY_METHODS = {name.lower(): name for name in ("Raw", "PrunRaw", "Sgl", "PrunSgl", "Gen", "PrunGen")}  # the paper's
 DEFAULT_GALLERY_METHOD = "robust"
 ALL_GALLERY_METHODS = {**GALLERY_METHODS, DEFAULT_GALLERY_METHOD: "Robust"}
+DEFAULT_FPIR = 0.01
+GALLERY_SPLITS = 5
+MAX_PAIRS = 20_000  # of a split
+DEFAULT_STORE = "results/store"
 
 # The paper gives no length. Our reading is 68,000 steps for its 500,000 images, with three drops of the rate.
 FULL_STEPS = 68_000
@@ -35,6 +57,55 @@ FINE_TUNING_DEFAULTS = {"learning_rate": 5e-4, "weight_decay": 0.0, "batch_size"
 FINE_TUNING_EPOCHS = 2.0
 
 
+IdentityColumn = Annotated[str | None, Option("the manifest's column that says who is who", metavar="NAME")]
+Landmarks = Annotated[AnyPath | None, Option("align by these landmarks, not by MTCNN", PATH, "FILE")]
+
+
+class ManifestOptions(TypedDict, total=False):
+    """How a manifest's rows are read, be it a source's or an embeddings folder's."""
+
+    identity_column: IdentityColumn
+
+
+class SourceOptions(ManifestOptions, total=False):
+    """How a source is read. They travel as one value, to `open_source(path, **reading)`."""
+
+    landmarks: Landmarks
+    root: Annotated[AnyPath | None, Option("where a list's paths start (default: beside it)", PATH, "DIR")]
+
+
+class SamplingOptions(TypedDict, total=False):
+    """The parameters of a gallery's method, for `Sampling.chosen`."""
+
+    bandwidth: Annotated[float | None, Option("mean shift's b (default: 0.9)", Bounds(float, 0.01))]
+    radius: Annotated[float | None, Option("a generated vector's reach r (default: 0.7)", Bounds(float, 0.01))]
+    prune_ratio: Annotated[float | None, Option("drop clusters below this share of the largest (default: 1)", SHARE)]
+    renormalise: Annotated[bool, Option("scale sampled vectors to length 1", SWITCH)]
+
+
+InputRange = Annotated[
+    str | None, Option("the pixel values that an ONNX model takes (default: found by trying it)", OneOf(INPUT_RANGES))
+]
+Channels = Annotated[str | None, Option("an ONNX model's colour order (default: rgb)", OneOf(CHANNELS))]
+Devices = Annotated[
+    str | None, Option("GPU numbers such as 0,1, or cpu (default: all GPUs, or the CPU)", metavar="LIST")
+]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A MODEL and how to run it. A command with a model takes all these options, and `as_embedder` opens it."""
+
+    path: AnyPath
+    mirror: Annotated[bool, Option("do not add the mirrored image's embedding", SWITCH, flags=("--no-mirror",))] = True
+    input_range: InputRange = None
+    channels: Channels = None
+    devices: Devices = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
 @dataclass(frozen=True)
 class Balanced:
     """`breadth` identities with more than `min_images` images (the paper's n), and `depth` images of each.
@@ -45,7 +116,7 @@ class Balanced:
     breadth: int | None = None
     depth: int | None = None
     min_images: int = 0
-    max_depth: int | None = None  # not in the paper
+    max_depth: int | None = field(default=None, metadata={"since": 2})  # not in the paper
 
 
 @dataclass(frozen=True)
@@ -89,30 +160,6 @@ LOSSES = {
 PAPER_LOSSES = {name: LOSSES[name].title for name in ("softmax", "arcface")}
 
 
-@dataclass(frozen=True)
-class Bounds:
-    """The numbers from `low`, or `above` it, to `high`."""
-
-    kind: type
-    low: float
-    high: float = math.inf
-    above: bool = False
-
-    def __contains__(self, value: Any) -> bool:
-        if type(value) is bool or not isinstance(value, Integral if self.kind is int else Real):
-            return False
-        value = self.kind(value)
-        if self.above and value == self.low:
-            return False
-        return bool(self.low <= value <= self.high and value < 2**63)
-
-    def __str__(self) -> str:
-        number = "a whole number" if self.kind is int else "a number"
-        start = f"above {self.low:g}" if self.above else f"from {self.low:g}"
-        end = f" to {self.high:g}" if self.high < math.inf else ""
-        return f"{number} {start}{end}"
-
-
 # Where a setting's default comes from: the paper, our reading of it, or nowhere, as the paper has no such thing.
 Origin = Literal["paper", "reading", "addition"]
 _AGAINST: dict[Origin, str] = {
@@ -123,76 +170,72 @@ _AGAINST: dict[Origin, str] = {
 
 
 @dataclass(frozen=True)
-class Setting:
-    help: str
-    values: Bounds | Collection[str] | None  # None for one that is worked out, and has no option of its own
+class Setting(Option):
+    """An option of `Training`."""
+
+    _: KW_ONLY
+    section: str | None = "training"
     origin: Origin = "paper"
-    metavar: str | None = None
+    since: int = 1  # the version of the store keys that first had it: see `key_of`
     per_row: bool = False  # a recipe sets it for each of its rows
     against: str | None = None  # what to say of another value, if not what its origin says
 
 
-def _setting(default: Any, *declaration: Any, **more: Any) -> Any:
-    return field(default=default, metadata={"setting": Setting(*declaration, **more)})
+def _network_key(name: str) -> str:
+    """The paper's spellings, such as ResNet-34, name our networks too."""
+    return name.lower().replace("resnet", "r").replace("-", "").replace("_", "")
 
 
-_POSITIVE = Bounds(float, 0, above=True)
-_SHARE = Bounds(float, 0, 1)
+NETWORK = OneOf(NETWORKS, _network_key)
+_reading = partial(Setting, origin="reading")
+_addition = partial(Setting, origin="addition")
 
 
 @dataclass(frozen=True)
 class Training:
     """Everything but the data that decides a model's weights. The defaults are the paper's.
 
-    A new setting's default must be what trainings did before it existed, so that stored ones keep their meaning.
+    A new setting has a `since` above 1, and as its default what trainings did before, so that stored keys hold.
     """
 
-    network: str = _setting("r34", "the backbone", NETWORKS, per_row=True)
-    loss: str = _setting("arcface", "the loss", LOSSES)
-    steps: int = _setting(FULL_STEPS, "the length, in place of epochs", Bounds(int, 1), "reading", "N", per_row=True)
-    batch_size: int = _setting(PAPER_BATCH, "images in a step, over all devices", Bounds(int, 2), metavar="N")
-    device_batch: int = _setting(128, "the most images on a device at once", Bounds(int, 2), "reading", "N")
-    seed: int = _setting(0, "of the initial weights and the data order", Bounds(int, 0), "reading", per_row=True)
-    learning_rate: float = _setting(0.1, "at the start", _POSITIVE, metavar="RATE")
-    momentum: float = _setting(0.9, "SGD's momentum", _SHARE)
-    weight_decay: float = _setting(5e-4, "on every parameter", Bounds(float, 0), metavar="DECAY")
-    scale: float = _setting(64.0, "s of a margin loss; 16 for the small networks", _POSITIVE)
-    margin: float = _setting(0.5, "m of a margin loss; 0.35 for CosFace", Bounds(float, 0, 1.5))
-    margin_warmup: float = _setting(0.0, "grow the margin over this share of the steps", _SHARE, "addition", "SHARE")
-    sample_rate: float = _setting(
-        1.0,
-        "Partial FC: the share of the class centres that a step sees",
-        Bounds(float, 0, 1, above=True),
-        "addition",
-        "SHARE",
-    )
-    plateau: int = _setting(
-        0,
-        "drop the rate when the mean loss of so many steps stalls; 0 drops it at fixed steps",
-        Bounds(int, 0),
-        "reading",
-        "STEPS",
-        against="the paper's rule, with our window of steps",
-    )
-    sampler: str = _setting(
-        "image", "sample every image, or every identity, equally often", ("image", "identity"), "addition"
-    )
-    engine: str = _setting("mxnet", "the framework; by default MXNet wherever it can drive the devices", ENGINES)
-    precision: str = _setting("fp32", "of the backbone; the others need PyTorch", ("fp32", "bf16", "fp16"), "reading")
-    init: str = _setting("", "the fingerprint of the model that is fine-tuned", None, "addition", per_row=True)
-    batch_norm: str = _setting(
-        "updated", "its statistics; frozen in a fine-tuning", ("updated", "frozen"), "addition", per_row=True
-    )
+    network: Annotated[str, Setting("the backbone", NETWORK, per_row=True)] = "r34"
+    loss: Annotated[str, Setting("the loss", OneOf(LOSSES))] = "arcface"
+    steps: Annotated[int, _reading("the length, in place of `epochs`", COUNT, per_row=True)] = FULL_STEPS
+    batch_size: Annotated[int, Setting("images in a step, over all devices", Bounds(int, 2))] = PAPER_BATCH
+    device_batch: Annotated[int, _reading("the most images on a device at once", Bounds(int, 2))] = 128
+    seed: Annotated[int, _reading("of the initial weights and the data order", NATURAL, per_row=True)] = 0
+    learning_rate: Annotated[float, Setting("at the start", POSITIVE, "RATE")] = 0.1
+    momentum: Annotated[float, Setting("SGD's momentum", SHARE)] = 0.9
+    weight_decay: Annotated[float, Setting("on every parameter", Bounds(float, 0), "DECAY")] = 5e-4
+    scale: Annotated[float, Setting("s of a margin loss; 16 for the small networks", POSITIVE)] = 64.0
+    margin: Annotated[float, Setting("m of a margin loss; 0.35 for CosFace", Bounds(float, 0, 1.5))] = 0.5
+    margin_warmup: Annotated[float, _addition("grow the margin over this share of the steps", SHARE, "SHARE")] = 0.0
+    sample_rate: Annotated[
+        float, _addition("Partial FC: the share of the class centres that a step sees", RATE, "SHARE")
+    ] = 1.0
+    plateau: Annotated[
+        int,
+        _reading(
+            "drop the rate when the mean loss of so many steps stalls; 0 drops it at fixed steps",
+            NATURAL,
+            "STEPS",
+            against="the paper's rule, with our window of steps",
+        ),
+    ] = 0
+    sampler: Annotated[
+        str, _addition("sample every image, or every identity, equally often", OneOf(("image", "identity")), since=2)
+    ] = "image"
+    engine: Annotated[str, Setting("the framework; PyTorch where MXNet cannot run", OneOf(ENGINES), since=2)] = "mxnet"
+    precision: Annotated[
+        str, _reading("of the backbone; the others need PyTorch", OneOf(("fp32", "bf16", "fp16")), since=2)
+    ] = "fp32"
+    init: Annotated[str, _addition("the fingerprint of the model that is fine-tuned", since=2, per_row=True)] = ""
+    batch_norm: Annotated[
+        str, _addition("its statistics; frozen in a fine-tuning", OneOf(("updated", "frozen")), since=2, per_row=True)
+    ] = "updated"
 
     def __post_init__(self) -> None:
-        for name, setting in SETTINGS.items():
-            value = getattr(self, name)
-            if isinstance(setting.values, Bounds):
-                if value not in setting.values:
-                    raise UserError(f"{option(name, value)} is not {setting.values}.")
-                object.__setattr__(self, name, setting.values.kind(value))  # 16 and 16.0 must give one key
-            elif setting.values is not None and value not in setting.values:
-                raise UserError(f"There is no {name} {value!r}. Choose from {', '.join(setting.values)}.")
+        check_fields(self)
         if min(self.shards) < 2:
             raise UserError(
                 f"A batch of {self.batch_size} in parts of at most {self.device_batch} leaves a part with one image, "
@@ -250,11 +293,10 @@ class Training:
         return lines
 
 
-SETTINGS: dict[str, Setting] = {item.name: item.metadata["setting"] for item in fields(Training)}
+SETTINGS = {one.name: one.option for one in fields_of(Training) if isinstance(one.option, Setting)}
 # Those that a user may choose for all the rows of a recipe.
 RECIPE_SETTINGS = tuple(name for name, setting in SETTINGS.items() if not setting.per_row)
 MARGIN_SETTINGS = ("scale", "margin", "margin_warmup")
-_VERSION_1_FIELDS: dict[type, int] = {Training: 14, Balanced: 3, LongTail: 3, RandomImages: 3}
 
 
 def effective(given: dict[str, Any], default_loss: str) -> dict[str, Any]:
@@ -278,8 +320,9 @@ def key_of(spec: Training | Subset) -> dict[str, Any]:
     A field added since format version 1 is left out at its default, so that adding one changes no earlier key.
     """
     values = asdict(spec)
-    for item in fields(spec)[_VERSION_1_FIELDS[type(spec)] :]:
-        if values[item.name] == item.default:
+    for item in fields(spec):
+        since = SETTINGS[item.name].since if isinstance(spec, Training) else item.metadata.get("since", 1)
+        if since > 1 and values[item.name] == item.default:
             del values[item.name]
     return values
 
@@ -287,3 +330,64 @@ def key_of(spec: Training | Subset) -> dict[str, Any]:
 def steps_for(images: int, batch_size: int, epochs: float | None = None) -> int:
     """The length of a training. By default it sees each image as often as 68,000 steps see 500,000."""
     return max(1, round((DEFAULT_EPOCHS if epochs is None else epochs) * images / batch_size))
+
+
+Epochs = Annotated[
+    float | None, Option(f"passes over the images (default: {DEFAULT_EPOCHS:.1f})", POSITIVE, section="training")
+]
+_size = partial(Option, section="sizes, to run smaller than the paper")
+_data = partial(Option, section="data (with none, the recipe runs scaled down on stand-in faces)")
+_data_list = partial(_data, many="repeated")
+
+
+class RecipeSizes(TypedDict, total=False):
+    """What a user may change of a recipe's `Settings`, beside the `RECIPE_SETTINGS` of its trainings."""
+
+    images: Annotated[int | None, _size("in each training set", COUNT)]
+    identities: Annotated[int | None, _size("in each training set", Bounds(int, 2))]
+    depths: Annotated[Sequence[int], _size("images for each identity, such as 14,7,4", COUNT, "LIST", many="commas")]
+    n_values: Annotated[Sequence[int], _size("the values of n to compare", NATURAL, "LIST", many="commas")]
+    min_images: Annotated[int | None, _size("only identities with more images than this: the paper's n", NATURAL)]
+    network: Annotated[Sequence[str], _size(f"from {', '.join(NETWORKS)}", NETWORK, "LIST", many="commas")]
+    people: Annotated[int | None, _size("that your_corpus holds out (default: a quarter, 40 to 4,000)", COUNT)]
+    epochs: Epochs
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeOptions:
+    """What a recipe runs on, and how. A recipe reads each as `options.NAME`."""
+
+    seeds: Annotated[int | None, Option("trainings for each row (default 1), or gallery splits (5)", COUNT)] = None
+    dry_run: Annotated[bool, Option("only say what is stored, what is to do, and how long it takes", SWITCH)] = False
+    devices: Devices = None
+    slurm: Annotated[str | None, Option("send the missing trainings out as a job array", metavar="PARTITION")] = None
+    slurm_options: Annotated[
+        Sequence[str], Option("for sbatch", metavar="NAME=VALUE", flags=("--slurm-option",), many="repeated")
+    ] = ()
+    corpus: Annotated[Path | None, _data("the images to sample from", PATH, "SOURCE")] = None
+    datasets: Annotated[
+        Mapping[str, Path], _data_list("casia, ms1m or cbface", NamedPaths(), "NAME=PATH", flags=("--dataset",))
+    ] = field(default_factory=dict)
+    identity_column: IdentityColumn = None
+    benchmarks: Annotated[
+        Sequence[Path], _data_list("a folder of test sets, or a pair list, .bin or split folder", PATH, "PATH")
+    ] = ()
+    exclude: Annotated[
+        Sequence[tuple[str, Path]],  # each with the data set that it is for, or "" for all
+        _data_list("identities to keep out of training, or of one data set", NamedPaths(or_plain=True), "[NAME=]FILE"),
+    ] = ()
+    reference: Annotated[Path | None, _data("a SOURCE or a file of counts that shapes the long tail", PATH)] = None
+    embeddings: Annotated[Sequence[Path], _data_list("for gallery recipes and your_corpus", PATH, "DIR")] = ()
+    models: Annotated[
+        Sequence[str], _data_list("embeds the corpus, or is scored as an extra row", TEXT, "MODEL", flags=("--model",))
+    ] = ()
+    input_range: InputRange = None
+    channels: Channels = None
+    cleaned: Annotated[bool, _data("score MegaFace with InsightFace's noise lists", SWITCH)] = False
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        datasets = dict(self.datasets)
+        if len(datasets) < len(self.datasets):
+            raise UserError(f"{option('datasets', flag='--dataset')} gives one name twice. Give each once.")
+        object.__setattr__(self, "datasets", datasets)

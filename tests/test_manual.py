@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 from helpers import ROOT, clustered_people, face, write_bin
 
-from insightface_cb.cli.parser import build_parser
+from insightface_cb.cli import PARSER
+from insightface_cb.commands.parser import parse
 from insightface_cb.data.catalogue import catalogue
 from insightface_cb.experiments.recipe import recipe_folders
 from insightface_cb.formats import images
@@ -54,7 +55,7 @@ def every(parser):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_commands_parse_and_links_lead_somewhere(page):
     for arguments in commands(page):
-        assert build_parser().parse_args(arguments).handler
+        assert parse(PARSER, arguments).command
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         file = page.parent / target if target else page
         assert file.exists(), target
@@ -133,7 +134,7 @@ def test_the_library_imports_quickly_and_has_every_name():
 
 def test_only_the_command_line_spells_our_flags():
     """Elsewhere `errors.option` does, so that a Python caller reads an argument's name."""
-    flags = {flag for parser in every(build_parser()) for flag in parser._option_string_actions if len(flag) > 2}
+    flags = {flag for parser in every(PARSER) for flag in parser._option_string_actions if len(flag) > 2}
     spelled = []
     for path in (ROOT / "insightface_cb").rglob("*.py"):
         tree = ast.parse(path.read_text())
@@ -141,7 +142,7 @@ def test_only_the_command_line_spells_our_flags():
         docstrings = {id(node.value) for node in nodes if isinstance(node, ast.Expr)}
         texts = [node.value for node in nodes if isinstance(node, ast.Constant) and id(node) not in docstrings]
         sentences = [text for text in texts if isinstance(text, str) and " " in text]
-        if "cli" not in path.parts:
+        if "commands" not in path.parts[-2:]:
             spelled += [(path.name, text) for text in sentences if flags & set(re.findall(r"--[\w-]+", text))]
     assert not spelled
 
@@ -161,10 +162,10 @@ def test_the_readme_lists_every_recipe_and_check_knows_every_set(cli):
 
 
 def test_help_has_an_example_that_parses_and_imports_nothing_heavy():
-    for parser in every(build_parser()):
+    for parser in every(PARSER):
         example = parser.epilog.splitlines()[1].strip()
         assert example.startswith(parser.prog)
-        assert build_parser().parse_args(shlex.split(example)[1:]).handler
+        assert parse(PARSER, shlex.split(example)[1:]).command
     shown = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "insightface_cb", "--help"], capture_output=True, text=True
     )

@@ -1,38 +1,24 @@
 """What a user may choose when running a recipe."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, make_dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from insightface_cb.engines.choice import choose_engine, choose_engine_for_cluster
 from insightface_cb.errors import UserError, option
+from insightface_cb.options import fields_of
 from insightface_cb.pipeline.store import Store
 from insightface_cb.specs import (
     DEFAULT_EPOCHS,
-    NETWORKS,
     PAPER_BATCH,
     RECIPE_SETTINGS,
-    SETTINGS,
-    Bounds,
+    RecipeOptions,
     Training,
     steps_for,
 )
 from insightface_cb.system.progress import note
 
-_SIZES = {
-    "images": Bounds(int, 1),
-    "identities": Bounds(int, 2),
-    "min_images": Bounds(int, 0),
-    "people": Bounds(int, 1),
-    "epochs": Bounds(float, 0, above=True),
-}
-_LISTS: dict[str, Bounds | Collection[str]] = {
-    "network": NETWORKS,
-    "depths": Bounds(int, 1),
-    "n_values": Bounds(int, 0),
-}
-CHOICES = (*_SIZES, *_LISTS, *RECIPE_SETTINGS)
 _OPTIONAL_SIZES = ("identities", "depths", "n_values", "min_images", "people")
 _SIZE_TITLES = {
     "networks": "network",
@@ -43,7 +29,7 @@ _SIZE_TITLES = {
     "min_images": "n",
 }
 _STAND_IN_NETWORKS = {"r18": "tiny", "r34": "tiny", "r50": "tiny", "mobilenetv2": "tiny-mobile"}
-_FLAGS = {"datasets": "--dataset", "models": "--model"}
+_FLAGS = {one.name: one.flags[0] for one in fields_of(RecipeOptions)}
 
 # A field for each setting of a training, which is None until it is chosen.
 _TrainingChoices: Any = make_dataclass(
@@ -54,31 +40,6 @@ _TrainingChoices: Any = make_dataclass(
 def recipe_option(name: str, value: object = None) -> str:
     """`errors.option`, for the arguments of `run_recipe`."""
     return option(name, value, flag=_FLAGS.get(name))
-
-
-def _check(name: str, value: Any, allowed: Bounds | Collection[str] | None) -> None:
-    if allowed is not None and value not in allowed:
-        wanted = allowed if isinstance(allowed, Bounds) else f"one of {', '.join(allowed)}"
-        raise UserError(f"{option(name, value)} is not {wanted}.")
-
-
-def checked_choices(given: Mapping[str, Any]) -> dict[str, Any]:
-    """A caller's sizes and training settings, as fields of `Settings`. One value may stand for a list of one."""
-    choices = {}
-    for name, value in given.items():
-        if name not in CHOICES:
-            raise UserError(f"A recipe has no setting {name!r}. Choose from {', '.join(CHOICES)}.")
-        if value is None:
-            continue
-        if name in _LISTS:
-            many = isinstance(value, Iterable) and not isinstance(value, str)
-            value = tuple(dict.fromkeys(value)) if many else (value,)
-            for item in value or [""]:
-                _check(name, item, _LISTS[name])
-        else:
-            _check(name, value, _SIZES.get(name) or SETTINGS[name].values)
-        choices["networks" if name == "network" else name] = value
-    return choices
 
 
 @dataclass(frozen=True)
@@ -169,26 +130,23 @@ class Settings(_TrainingChoices):
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(RecipeOptions):
+    """All that a user chose for one run of a recipe."""
+
     store: Store
     choices: dict[str, Any] = field(default_factory=dict)  # fields of Settings
     out: Path = Path("results")
-    corpus: Path | None = None
-    datasets: dict[str, Path] = field(default_factory=dict)
-    identity_column: str | None = None
-    benchmarks: Sequence[Path] = ()
-    exclude: Sequence[tuple[str, Path]] = ()  # each with the data set that it is for, or "" for all
-    reference: Path | None = None
-    models: Sequence[str] = ()
-    input_range: str | None = None  # what the `models` take
-    channels: str | None = None
-    embeddings: Sequence[Path] = ()
-    seeds: int | None = None
-    devices: str | None = None
-    slurm: str | None = None
-    slurm_options: Sequence[str] = ()
-    cleaned: bool = False
-    dry_run: bool = False
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], store: Store, out: Path) -> "Options":
+        """`given` are the checked options of `run_recipe`."""
+        choices = {name: value for name, value in given.items() if name not in _FLAGS}
+        if "network" in choices:
+            choices["networks"] = choices.pop("network")
+        options = cls(store, choices, out, **{name: value for name, value in given.items() if name in _FLAGS})
+        if not options.models:
+            options.refuse("it was given no model", "input_range", "channels")
+        return options
 
     @property
     def starts_afresh(self) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from insightface_cb.errors import UserError, option
 from insightface_cb.models.embeddings import Embedder
 from insightface_cb.models.locating import model_files
+from insightface_cb.specs import ModelSpec
 from insightface_cb.system.devices import CPU, inference_device
 from insightface_cb.system.files import AnyPath, digest
 
@@ -44,12 +45,17 @@ class Concatenated:
         return np.hstack([part / np.linalg.norm(part, axis=1, keepdims=True).clip(min=1e-30) for part in parts])
 
 
-ModelLike = AnyPath | Embedder  # a MODEL, or what `open_model` made of one
+ModelLike = AnyPath | ModelSpec | Embedder  # a MODEL, with or without options, or what `open_model` made of one
 
 
 def as_embedder(model: ModelLike) -> Embedder:
-    """Open a MODEL with the default options, on the best device."""
-    return open_model(model, inference_device()) if isinstance(model, str | os.PathLike) else model
+    """Open a MODEL, by default on the best device."""
+    if isinstance(model, str | os.PathLike):
+        model = ModelSpec(model)
+    if not isinstance(model, ModelSpec):
+        return model
+    device = inference_device(model.devices)
+    return open_model(model.path, device, mirror=model.mirror, input_range=model.input_range, channels=model.channels)
 
 
 def open_model(

@@ -2,16 +2,23 @@
 
 import sys
 import threading
+from functools import cache
+from typing import Any
 
-from tqdm.auto import tqdm
-
-tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed process would leave behind
-tqdm.monitor_interval = 0
 _WORDS = "{n:,}/{total:,}{postfix}, {rate_noinv_fmt}, {remaining} left"
 
 
+@cache
+def _tqdm() -> Any:
+    from tqdm.auto import tqdm  # slow to load, and `--help` has no use for it
+
+    tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed process would leave behind
+    tqdm.monitor_interval = 0
+    return tqdm
+
+
 def note(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    _tqdm().write(message, file=sys.stderr)
     sys.stderr.flush()
 
 
@@ -30,7 +37,7 @@ class Progress:
     def __init__(self, label: str, total: int, done: int = 0, unit: str = "images") -> None:
         live = sys.stderr.isatty() or "ipykernel" in sys.modules
         seconds = 0.5 if live else 10
-        self._bar = tqdm(
+        self._bar = _tqdm()(
             desc=label,
             total=max(total, 1),
             initial=done,

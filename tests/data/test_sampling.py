@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from insightface_cb.api import data as api
+from insightface_cb.commands import data as api
 from insightface_cb.data.longtail import fitted_counts, long_tail_quotas
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.sampling import Shortage, sample, shapes, smallest_cap

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import face, project
 
-from insightface_cb.api import scoring
+from insightface_cb.commands import scoring
 from insightface_cb.data.sources import open_source
 from insightface_cb.errors import UserError
 from insightface_cb.evaluation import ijbc, megaface

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from helpers import face, project, write_bin
 
-from insightface_cb.api.scoring import verify
+from insightface_cb.commands.scoring import verify
 from insightface_cb.errors import UserError
 from insightface_cb.evaluation.discovery import find_benchmarks
 from insightface_cb.evaluation.pairs import PairSet

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 from helpers import clustered_people, rows_of, write_embeddings
 
-from insightface_cb.api.scoring import overlap
+from insightface_cb.commands.scoring import overlap
 
 
 def test_overlap_finds_people_under_other_names(rng, cli, tmp_path):

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 import pytest
 
-from insightface_cb.api.scoring import verify
+from insightface_cb.commands.scoring import verify
 from insightface_cb.errors import UserError
 from insightface_cb.evaluation.pair_lists import read_pair_list
 from insightface_cb.formats import images

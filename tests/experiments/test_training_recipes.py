@@ -11,7 +11,7 @@ from helpers import ROOT, rows_of, write_bin, write_onnx
 from planted import plant
 
 from insightface_cb import specs
-from insightface_cb.api.recipes import list_recipes, run_recipe
+from insightface_cb.commands.recipes import list_recipes, run_recipe
 from insightface_cb.errors import UserError
 from insightface_cb.experiments import RFW, Settings
 from insightface_cb.experiments.options import Options

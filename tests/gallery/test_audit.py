@@ -9,7 +9,7 @@ import pytest
 from helpers import clustered_people, contents, rows_of, write_embeddings
 from PIL import Image
 
-from insightface_cb.api.audit import audit
+from insightface_cb.commands.audit import audit
 from insightface_cb.data.reader import ImageReader
 from insightface_cb.data.sources import open_source
 from insightface_cb.errors import UserError

@@ -9,7 +9,7 @@ import pytest
 from helpers import rows_of
 from PIL import Image
 
-from insightface_cb.api.gallery import build_gallery
+from insightface_cb.commands.gallery import build_gallery
 from insightface_cb.errors import UserError
 from insightface_cb.formats import images
 from insightface_cb.gallery import Gallery

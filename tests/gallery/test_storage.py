@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, clustered_people, contents, face, rows_of, write_embeddings, write_onnx
 
-from insightface_cb.api.gallery import add_to_gallery, build_gallery, remove_from_gallery
+from insightface_cb.commands.gallery import add_to_gallery, build_gallery, remove_from_gallery
 from insightface_cb.errors import UserError
 from insightface_cb.formats import images
 from insightface_cb.gallery import Gallery

@@ -12,7 +12,7 @@ from helpers import face, project, projection, write_onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from insightface_cb import models
-from insightface_cb.api.models import embed, export
+from insightface_cb.commands.models import embed, export
 from insightface_cb.errors import UserError
 from insightface_cb.system import runtime
 

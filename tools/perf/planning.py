@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from insightface_cb.api.recipes import run_recipe
+from insightface_cb.commands.recipes import run_recipe
 from insightface_cb.data.sampling import sample
 from insightface_cb.data.sources import open_source
 from insightface_cb.data.splitting import make_pairs

@@ -6,7 +6,7 @@ import shutil
 import cv2
 import numpy as np
 
-from insightface_cb.api.gallery import build_gallery, remove_from_gallery
+from insightface_cb.commands.gallery import build_gallery, remove_from_gallery
 from insightface_cb.faces.detection import find_faces
 from insightface_cb.formats import images
 from insightface_cb.formats.text import write_csv

@@ -1,1 +1,0 @@
-"""The library: one function for each command, which takes strings or paths and returns a typed result."""

@@ -1,1 +1,0 @@
-"""What each command does: it calls the library, and words the result."""

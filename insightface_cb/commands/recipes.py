@@ -1,0 +1,171 @@
+"""Recipes: `run`, `list` and `report`."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, astuple, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, overload
+
+from insightface_cb.commands.arguments import StoreFolder
+from insightface_cb.commands.parser import PROGRAM, Answer, Call, command
+from insightface_cb.options import (
+    PATH,
+    Option,
+    checked,
+    fields_of,
+    listed,
+)
+from insightface_cb.specs import DEFAULT_STORE, RECIPE_SETTINGS, RecipeOptions, RecipeSizes, Training
+from insightface_cb.system.files import AnyPath, as_path
+from insightface_cb.system.progress import note
+
+if TYPE_CHECKING:
+    from insightface_cb.experiments.recipe import Plan
+    from insightface_cb.experiments.results import Advice, Results, Table, Verdict
+
+_CHOICES = fields_of(RecipeSizes) + tuple(one for one in fields_of(Training) if one.name in RECIPE_SETTINGS)
+
+
+@dataclass(frozen=True)
+class RecipeRun:
+    """A finished recipe. `print` shows its tables."""
+
+    folder: Path
+    results: "Results"  # as in the folder's results.json
+
+    @property
+    def tables(self) -> list["Table"]:
+        return self.results["tables"]
+
+    @property
+    def claims(self) -> list["Verdict"]:
+        return self.results["claims"]
+
+    @property
+    def advice(self) -> "Advice | None":
+        """What `your_corpus` chose, and the commands that repeat it."""
+        return self.results.get("advice")
+
+    def __str__(self) -> str:
+        from insightface_cb.report import tables
+
+        return tables.as_text(self.results)
+
+
+@dataclass(frozen=True)
+class RecipeInfo:
+    recipe: str
+    title: str
+    needs: str  # the real data
+
+
+@dataclass(frozen=True)
+class Report:
+    path: Path
+    recipes: list[str]
+
+
+def _literal(value: Any) -> Any:
+    """A checked option as a caller would write it."""
+    if isinstance(value, tuple):
+        return tuple(map(_literal, value))
+    return os.fspath(value) if isinstance(value, Path) else value
+
+
+def _as_call(recipe: AnyPath, arguments: dict[str, Any]) -> str:
+    given = (f", {name}={_literal(value)!r}" for name, value in arguments.items() if value is not None)
+    return f"insightface_cb.run_recipe({recipe!r}{''.join(given)})"
+
+
+@overload
+def run_recipe(recipe: AnyPath, *, dry_run: Literal[False] = False, **options: Any) -> RecipeRun: ...
+@overload
+def run_recipe(recipe: AnyPath, *, dry_run: Literal[True], **options: Any) -> "Plan": ...
+@checked
+def run_recipe(
+    recipe: Annotated[AnyPath, Option("a name from `list`, or a folder with a recipe.py")],
+    *,
+    out: Annotated[
+        AnyPath | None, Option("for the table and the figures (default: results/RECIPE)", PATH, "DIR")
+    ] = None,
+    store: StoreFolder = DEFAULT_STORE,
+    command: str | None = None,
+    **options: Annotated[Any, fields_of(RecipeOptions) + _CHOICES],
+) -> "RecipeRun | Plan":
+    """Rerun one table and write it to `out`. Without data, on stand-in faces. A dry run returns its plan.
+
+    `command` is what the table names as the way to rerun it. By default, this call.
+    """
+    from insightface_cb.experiments.options import Options
+    from insightface_cb.experiments.recipe import Plan, load_recipe
+    from insightface_cb.experiments.tabulating import read_paper
+    from insightface_cb.pipeline.store import Store
+    from insightface_cb.report import writing
+
+    command = command or _as_call(recipe, {"out": out, "store": store, **options})
+    folder, loaded = load_recipe(os.fspath(recipe))
+    run = Options.of(options, Store(as_path(store).resolve()), as_path(out) if out else Path("results") / folder.name)
+    beside = [run.store.root]
+    writing.check_folder(run.out, [figure.name for figure in loaded.figures], loaded.attached, beside)
+    outcome = loaded.run(run, read_paper(folder / "paper.csv"))
+    if isinstance(outcome, Plan):
+        return outcome
+    results = loaded.results(folder.name, outcome, command)
+    writing.write_results(results, run.out, beside, outcome.attached)
+    return RecipeRun(run.out, results)
+
+
+@command(run_recipe, "run", "rerun one table of a paper, or compare subsets of your corpus", "table4_breadth")
+def _run(call: Call["RecipeRun | Plan"]) -> Answer:
+    done = call(command=shlex.join([PROGRAM, *call.typed]))
+    if isinstance(done, RecipeRun):
+        note(f"The table and its figures are in {done.folder}.")
+        return done.results, str(done)
+    if call.json:
+        for line in done.notes:
+            note(line)
+    steps = [{name: value for name, value in asdict(step).items() if value is not None} for step in done.steps]
+    return steps, str(done)
+
+
+@checked
+def list_recipes() -> list[RecipeInfo]:
+    """The recipes that come with the package."""
+    from insightface_cb.experiments.recipe import load_recipe, recipe_folders
+
+    recipes = {name: load_recipe(name)[1] for name in recipe_folders()}
+    return [RecipeInfo(name, recipe.title, recipe.needs) for name, recipe in recipes.items()]
+
+
+@command(list_recipes, "list", "list the recipes")
+def _list(call: Call[list[RecipeInfo]]) -> Answer:
+    from insightface_cb.report.tables import Grid, grid_text
+
+    every = call()
+    grid = Grid("", 3, ["Recipe", "Result", "Real data"], [list(astuple(recipe)) for recipe in every])
+    return list(map(asdict, every)), grid_text(grid)
+
+
+@checked
+def write_report(
+    folders: Annotated[
+        AnyPath | Sequence[AnyPath], Option("with the results", PATH, "DIR", many="repeated")
+    ] = "results",
+    *,
+    out: Annotated[AnyPath | None, Option("default: report.html in the first folder", PATH, "FILE")] = None,
+) -> Report:
+    """One self-contained HTML page of the finished recipes in or just below `folders`."""
+    from insightface_cb.report import writing
+
+    paths = list(map(as_path, listed(folders)))
+    every = writing.read_results(paths)
+    page = as_path(out) if out else paths[0] / "report.html"
+    writing.write_page(every, page)
+    return Report(page, [results["recipe"] for results in every])
+
+
+@command(write_report, "report", "write one HTML page of all finished tables", "results")
+def _report(call: Call[Report]) -> Answer:
+    made = call()
+    return {"path": str(made.path), "recipes": made.recipes}, f"{made.path} shows {len(made.recipes)} results"
