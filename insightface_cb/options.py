@@ -54,12 +54,12 @@ class Bounds(Values):
             return text
 
     def accept(self, value: Any) -> Any:
-        number: type = Integral if self.kind is int else Real
-        if type(value) is bool or not isinstance(value, number):
+        if type(value) is bool or not isinstance(value, Integral if self.kind is int else Real):
             return None
-        if not -(2**63) < value < 2**63 or (self.above and value == self.low):
+        number = cast(float, value)
+        if not -(2**63) < number < 2**63 or (self.above and number == self.low):
             return None
-        return self.kind(value) if self.low <= value <= self.high else None  # 16 and 16.0 must give one store key
+        return self.kind(number) if self.low <= number <= self.high else None  # 16 and 16.0 must give one store key
 
     def __str__(self) -> str:
         number = "a whole number" if self.kind is int else "a number"
@@ -161,7 +161,10 @@ def listed(value: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class Option:
-    """In `help`, write another option as `its_name`: the command's help shows its flag."""
+    """In `help`, write another option as `its_name`, and the command shows its flag.
+
+    The default is added to `help`, unless that speaks of one.
+    """
 
     help: str
     values: Values = TEXT
@@ -190,7 +193,7 @@ class Declared:
 
     @property
     def help(self) -> str:
-        if self.default in (None, REQUIRED, ()) or self.option.values is SWITCH:
+        if self.default in (None, REQUIRED, ()) or self.option.values is SWITCH or "default" in self.option.help:
             return self.option.help
         return f"{self.option.help} (default: {self.default})"
 

@@ -200,7 +200,7 @@ class Training:
 
     network: Annotated[str, Setting("the backbone", NETWORK, per_row=True)] = "r34"
     loss: Annotated[str, Setting("the loss", OneOf(LOSSES))] = "arcface"
-    steps: Annotated[int, _reading("the length, in place of `epochs`", COUNT, per_row=True)] = FULL_STEPS
+    steps: Annotated[int, _reading("the length (default: from `epochs`)", COUNT, per_row=True)] = FULL_STEPS
     batch_size: Annotated[int, Setting("images in a step, over all devices", Bounds(int, 2))] = PAPER_BATCH
     device_batch: Annotated[int, _reading("the most images on a device at once", Bounds(int, 2))] = 128
     seed: Annotated[int, _reading("of the initial weights and the data order", NATURAL, per_row=True)] = 0
@@ -225,7 +225,9 @@ class Training:
     sampler: Annotated[
         str, _addition("sample every image, or every identity, equally often", OneOf(("image", "identity")), since=2)
     ] = "image"
-    engine: Annotated[str, Setting("the framework; PyTorch where MXNet cannot run", OneOf(ENGINES), since=2)] = "mxnet"
+    engine: Annotated[
+        str, Setting("the framework (default: MXNet wherever it can drive the devices)", OneOf(ENGINES), since=2)
+    ] = "mxnet"
     precision: Annotated[
         str, _reading("of the backbone; the others need PyTorch", OneOf(("fp32", "bf16", "fp16")), since=2)
     ] = "fp32"

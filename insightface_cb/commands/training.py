@@ -124,8 +124,8 @@ def train(
     validate: Annotated[
         AnyPath | None, Option("score these pairs during the training; it changes no weight", PATH, "PAIRS")
     ] = None,
-    validate_every: Annotated[int | None, Option("steps (default: a tenth of them)", COUNT, "STEPS")] = None,
-    checkpoint_every: Annotated[float, Option("seconds", Bounds(float, 0), "SECONDS")] = 300,
+    validate_every: Annotated[int | None, Option("default: a tenth of the steps", COUNT, "STEPS")] = None,
+    checkpoint_every: Annotated[float, Option("the time between two saves", Bounds(float, 0), "SECONDS")] = 300,
     devices: Devices = None,
     epochs: Epochs = None,
     team: "Team | None" = None,
