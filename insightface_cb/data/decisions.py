@@ -86,7 +86,7 @@ def names_in(decisions: Iterable[Decision]) -> set[str]:
 
 def path_spelling(path: str) -> str:
     """What is left of a path after a spreadsheet, or another system's slashes and accents."""
-    return posixpath.normpath(canonical_name(text.posix(path)))
+    return posixpath.normpath(canonical_name(text.canonical_path(path)))
 
 
 def _is_absolute(path: str) -> bool:
@@ -204,8 +204,15 @@ def decide(decisions: Sequence[Decision], rows: Sequence[Row], file: Path) -> Ru
                 confirmed[row] = True  # also a photo that has only now joined this identity
             elif decision.path:
                 raise _second_photo(file, decision, causes.get(row), rows[row])
-    for decision in absent:
-        _check_applied(decision, decisions, merges, after, file)
+    emptied = {merges.get(each.identity, each.identity) for each in decisions if each.path}  # may be, photo by photo
+    for decision in absent:  # a mistake, unless the rows look as if it had been applied
+        destination = _destination(decision, merges)
+        if destination is None or after.find(destination, decision.path):
+            continue
+        if decision.path or destination not in emptied:
+            raise _no_match(file, decision)
+    given = {decision.to for decision in decisions}  # to merge one of these names on needs no rows
+    absent = [each for each in absent if each.action != "merge" or each.identity not in given]
     new_names = sorted({name for name in identities if name is not None and name not in before.of})
     return Ruling(identities, confirmed, merges, new_names, sorted(absent, key=lambda each: each.line))
 
@@ -221,15 +228,6 @@ def _second_photo(file: Path, decision: Decision, cause: Decision | None, row: R
     )
 
 
-def _check_applied(
-    decision: Decision, decisions: Sequence[Decision], merges: dict[str, str], after: _Photos, file: Path
-) -> None:
-    """A line that matches nothing is a mistake, unless the rows look as if it had been applied."""
-    destination = _destination(decision, merges)
-    if destination is None or after.find(destination, decision.path):
-        return
-    emptied = {_destination(Decision("keep", each.identity), merges) for each in decisions if each.path}
-    if not decision.path and destination in emptied:  # other lines may have taken all its photos
-        return
+def _no_match(file: Path, decision: Decision) -> UserError:
     subject = f"photo {decision.path} of {decision.identity}" if decision.path else f"identity {decision.identity}"
-    raise UserError(f"{file}, line {decision.line}: there is no {subject}. Correct the line, or remove it.")
+    return UserError(f"{file}, line {decision.line}: there is no {subject}. Correct the line, or remove it.")

@@ -19,7 +19,8 @@ def test_tiles_find_the_pairs_of_the_whole_matrix(monkeypatch, seed, tile, offse
     scale = measure_scale(features, np.arange(len(labels)), labels)
     centres = Centres.of(features, labels, people[labels] != 2)  # so that two names have no photo
     planted = np.triu((people[:, None] == people) & (people != 2), 1)
-    assert sorted([pair.first, pair.second] for pair in duplicate_pairs(centres, scale)) == np.argwhere(planted).tolist()
+    found = [[pair.first, pair.second] for pair in duplicate_pairs(centres, scale)]
+    assert sorted(found) == np.argwhere(planted).tolist()
     np.testing.assert_array_equal(np.triu(alike(centres, centres, scale, 435), 1), planted)
 
 
