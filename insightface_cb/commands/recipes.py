@@ -66,10 +66,10 @@ class Report:
     recipes: list[str]
 
 
-def _literal(value: Any) -> Any:
-    """A checked option as a caller would write it."""
+def _literal(value: Any, sequence: type = list) -> Any:
+    """A checked option as a caller would write it. Within a list, a tuple is a name and a path."""
     if isinstance(value, tuple):
-        return tuple(map(_literal, value))
+        return sequence(_literal(item, tuple) for item in value)
     return os.fspath(value) if isinstance(value, Path) else value
 
 

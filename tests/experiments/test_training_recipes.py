@@ -236,7 +236,7 @@ def test_from_python(crops, handed):
     assert "depths=[10, 5]" in done.results["provenance"]["Command"]
     assert len(run_recipe("table4_breadth", corpus=crops, dry_run=True, **sizes).steps) == 2
     assert "your_corpus" in [info.recipe for info in list_recipes()]
-    for wrong, message in (({"images": 0}, "`images=0` is not"), ({"depth": 3}, "no setting 'depth'")):
+    for wrong, message in (({"images": 0}, "`images=0` is not"), ({"depth": 3}, "no option 'depth'")):
         with pytest.raises(UserError, match=message):
             run_recipe("table4_breadth", **wrong)
     with pytest.raises(UserError, match="works with `images=57`"):
