@@ -20,12 +20,18 @@ _ARITHMETIC = {
     **dict.fromkeys(("elemwise_sub", "_minus", "_Minus", "_sub", "broadcast_sub", "_minus_scalar"), "Sub"),
     **dict.fromkeys(("elemwise_mul", "_mul", "_Mul", "broadcast_mul", "_mul_scalar"), "Mul"),
     **dict.fromkeys(("elemwise_div", "_div", "_Div", "broadcast_div", "_div_scalar"), "Div"),
+    **dict.fromkeys(("_maximum", "_Maximum", "broadcast_maximum", "_maximum_scalar"), "Max"),
+    **dict.fromkeys(("_minimum", "_Minimum", "broadcast_minimum", "_minimum_scalar"), "Min"),
+    **dict.fromkeys(("_power", "_Power", "broadcast_power", "_power_scalar"), "Pow"),
 }
+_REVERSED = {"_rminus_scalar": "Sub", "_rdiv_scalar": "Div"}  # the scalar comes first
 _FUNCTIONS = {
     "relu": "Relu",
     "sigmoid": "Sigmoid",
     "tanh": "Tanh",
     "softrelu": "Softplus",
+    "sqrt": "Sqrt",
+    "abs": "Abs",
     "Flatten": "Flatten",
     "add_n": "Sum",
     "ElementWiseSum": "Sum",
@@ -87,6 +93,8 @@ class _Translation:
             if op.endswith("_scalar"):
                 inputs.append(self.constant(float(node.options["scalar"])))
             return self.emit(_ARITHMETIC[op], inputs)
+        if op in _REVERSED:
+            return self.emit(_REVERSED[op], [self.constant(float(node.options["scalar"])), *inputs])
         match op:
             case "Convolution" if node.options.get("layout", "None") in ("None", "NCHW"):
                 groups = int(node.options.get("num_group", 1))

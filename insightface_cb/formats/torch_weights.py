@@ -7,13 +7,15 @@ import math
 import pickle
 import zipfile
 from collections import OrderedDict
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from insightface_cb.errors import UserError
 
+_BACKBONE = "state_dict_backbone"  # in arcface_torch's checkpoints, beside the class centres and the optimiser
 _BFLOAT16 = "<u2"  # the upper half of a float32
 _STORAGES = {
     "FloatStorage": "<f4",
@@ -24,61 +26,84 @@ _STORAGES = {
 }
 
 
-def _tensor(storage: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any) -> np.ndarray:
-    if math.prod(shape) > storage.size:
-        raise ValueError("a tensor is larger than its storage")
-    steps = [stride * storage.itemsize for stride in strides]
-    return np.ndarray(shape, storage.dtype, storage, offset * storage.itemsize, steps)  # checks the bounds
+class _Tensor(NamedTuple):
+    """Where a tensor's numbers are. Only the backbone's are read: a checkpoint's class centres can take gigabytes."""
+
+    storage: tuple[Any, ...]  # "storage", the type, the member's name, …
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
-class _Unpickler(pickle.Unpickler):
-    """It can make nothing but plain containers and arrays."""
+class _Skipped:
+    """Takes the place of any other class or function that the pickle names, and drops whatever it is given."""
 
-    def __init__(self, archive: zipfile.ZipFile, index: str) -> None:
-        super().__init__(archive.open(index))
-        self._archive = archive
-        self._folder = index.removesuffix("data.pkl")
-        self._storages: dict[str, np.ndarray] = {}
+    def __init__(self, *_: object) -> None:
+        pass
+
+    __call__ = __setstate__ = __setitem__ = append = __init__
+
+
+class _TensorUnpickler(pickle.Unpickler):
+    """It can make nothing but plain containers and stand-ins. Each of those is new, as a pickle can alter it."""
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda *arguments: _tensor(*arguments)  # a new function each time, as a pickle can alter it
+            return lambda *arguments: _Tensor(*arguments[:4])
         if module == "torch" and name in _STORAGES:
             return _STORAGES[name]
-        raise pickle.UnpicklingError(f"it holds {module}.{name}, and not only tensors")
+        return type(f"{module}.{name}", (_Skipped,), {})
 
-    def persistent_load(self, identifier: Any) -> np.ndarray:
-        _storage, kind, key, *_ = identifier
+    def persistent_load(self, identifier: Any) -> Any:
+        return identifier
+
+
+def _tensors(loaded: object) -> dict[str, _Tensor]:
+    if isinstance(loaded, dict):
+        loaded = loaded.get(_BACKBONE, loaded)
+    if not isinstance(loaded, dict):
+        raise ValueError(f"it holds a {type(loaded).__name__}")
+    for name, value in loaded.items():
+        if not isinstance(value, _Tensor):
+            raise ValueError(f"its {name} is {type(value).__name__}, and no tensor")
+    return {str(name): tensor for name, tensor in loaded.items()}
+
+
+def _arrays(archive: zipfile.ZipFile, index: str) -> dict[str, np.ndarray]:
+    @cache
+    def storage(kind: str, member: str) -> np.ndarray:
         if kind not in _STORAGES.values():
-            raise pickle.UnpicklingError("it holds a tensor of an unknown type")
-        if key not in self._storages:
-            values = np.frombuffer(self._archive.read(f"{self._folder}data/{key}"), kind)
-            if kind == _BFLOAT16:
-                values = (values.astype("<u4") << 16).view("<f4")
-            self._storages[key] = values
-        return self._storages[key]
+            raise ValueError("it holds a tensor of an unknown type")
+        values = np.frombuffer(archive.read(f"{index.removesuffix('.pkl')}/{member}"), kind)
+        return (values.astype("<u4") << 16).view("<f4") if kind == _BFLOAT16 else values
 
-
-def _load(path: Path) -> object:
-    with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > 2 * path.stat().st_size:
-            raise ValueError("it is compressed, which PyTorch's files are not")
-        indexes = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-        if len(indexes) != 1:
-            raise ValueError("it is another kind of archive")
-        return _Unpickler(archive, indexes[0]).load()
+    arrays = {}
+    for name, tensor in _tensors(_TensorUnpickler(archive.open(index)).load()).items():
+        values = storage(*tensor.storage[1:3])
+        if math.prod(tensor.shape) > values.size:
+            raise ValueError("a tensor is larger than its storage")
+        start = tensor.offset * values.itemsize
+        steps = [stride * values.itemsize for stride in tensor.strides]
+        arrays[name] = np.ndarray(tensor.shape, values.dtype, values, start, steps)  # checks the bounds
+    return arrays
 
 
 def read_state_dict(path: Path) -> dict[str, np.ndarray]:
-    remedy = "Save the backbone alone, with torch.save(backbone.state_dict(), path) in PyTorch 1.6 or later."
+    """A network's arrays, saved alone or as the backbone in a checkpoint of arcface_torch."""
     try:
-        loaded = _load(path)
-    except OSError:
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > 2 * path.stat().st_size:
+                raise ValueError("it is compressed, which PyTorch's files are not")
+            indexes = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+            if len(indexes) != 1:
+                raise ValueError("it is another kind of archive")
+            return _arrays(archive, indexes[0])
+    except (OSError, MemoryError):
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise UserError(f"{path} is not a PyTorch state_dict that we can read ({error}). {remedy}") from None
-    if not (isinstance(loaded, dict) and all(isinstance(value, np.ndarray) for value in loaded.values())):
-        raise UserError(f"{path} holds more than a network's tensors. {remedy}")
-    return {str(name): array for name, array in loaded.items()}
+        raise UserError(
+            f"{path} is not a PyTorch state_dict that we can read ({error}). "
+            "Save the backbone alone, with torch.save(backbone.state_dict(), path) in PyTorch 1.6 or later."
+        ) from None
