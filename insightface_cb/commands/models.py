@@ -74,16 +74,21 @@ def export(
 ) -> Exported:
     """Write a training folder or a checkpoint as an ONNX file that takes batches of 3×112×112 RGB in 0…255."""
     from insightface_cb.formats.onnx_origin import ORIGIN, with_origin
+    from insightface_cb.models import open_model
     from insightface_cb.models.graphs import is_onnx
     from insightface_cb.models.locating import checkpoint_as_onnx, model_files, or_its_checkpoint
+    from insightface_cb.training import history
 
     out = as_path(out)
     if out.suffix.lower() != ".onnx":
         raise UserError(f"{out} does not end in .onnx. Give a name that does.")
-    found = model_files(or_its_checkpoint(model))
+    model = or_its_checkpoint(model)
+    found = model_files(model)
     if is_onnx(found):
         raise UserError(f"{found[0]} is ONNX already. Give a training folder or a checkpoint.")
-    outputs.write_output(out, with_origin(checkpoint_as_onnx(found), files.digest_files(found)), ORIGIN.encode())
+    open_model(model)  # refuses what does not run, or is not for recognition
+    content = with_origin(checkpoint_as_onnx(found), files.digest_files(found))
+    outputs.write_output(out, history.with_history(content, history.of_model(found)), ORIGIN.encode())
     return Exported(out)
 
 

@@ -6,6 +6,8 @@ import numpy as np
 from insightface_cb.formats.images import BadImage
 from insightface_cb.specs import CROP
 
+# In the keys of stored packs and scores. Raise it when detection, the crop check or the warp changes a crop.
+ALIGNMENT_VERSION = 1
 # Where InsightFace's 112×112 crops have the eyes, the nose and the mouth corners, as (x, y).
 TEMPLATE = np.array(
     [[38.2946, 51.6963], [73.5318, 51.5014], [56.0252, 71.7366], [41.5493, 92.3655], [70.7299, 92.2041]]

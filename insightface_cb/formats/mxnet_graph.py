@@ -65,6 +65,11 @@ def read_graph(symbol_file: Path, params_file: Path) -> Graph:
         nodes = _read_nodes(symbol_file)
     except (LookupError, TypeError, ValueError, AttributeError):
         raise UserError(f"{symbol_file} is damaged, or not MXNet's. Copy it again.") from None
+    if "softmax" in nodes[-1].op.lower():
+        raise UserError(
+            f"{symbol_file} does not tell faces apart: it gives the probabilities of classes. "
+            f"Give a face recognition model, whose embedding is its output or its layer {EMBEDDING}."
+        )
     stored = {name.rpartition(":")[2]: array for name, array in read_params(params_file).items()}
     needed = [node.name for node in nodes if node.op == VARIABLE and node.name != INPUT]
     missing = [name for name in needed if name not in stored]

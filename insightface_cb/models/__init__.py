@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from insightface_cb.errors import UserError, option
 from insightface_cb.models.embeddings import Embedder
 from insightface_cb.models.locating import model_files
+from insightface_cb.models.onnx_model import OnnxModel, open_files
 from insightface_cb.specs import ModelSpec
 from insightface_cb.system.devices import CPU, inference_device
 from insightface_cb.system.files import AnyPath, digest
@@ -19,7 +21,11 @@ from insightface_cb.system.files import AnyPath, digest
 class Mirrored:
     """The sum of an image's embedding and its mirror's, as in InsightFace."""
 
-    model: Embedder
+    model: OnnxModel
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return self.model.files
 
     @property
     def fingerprint(self) -> str:
@@ -74,8 +80,6 @@ def open_model(
         input_range: what an ONNX model takes: "0..255", "0..1" or "-1..1". By default it is tried on faces.
         channels: "rgb", the default, or "bgr".
     """
-    from insightface_cb.models.onnx_model import open_files
-
     number = re.fullmatch(r"gpu:(\d+)", device)
     if not number and device != CPU:
         raise UserError(f'There is no {option("device", device)}. Give "cpu", or a GPU such as "gpu:0".')
@@ -84,10 +88,8 @@ def open_model(
 
 
 def model_key(model: AnyPath, *, input_range: str | None = None, channels: str | None = None) -> str:
-    """The fingerprint that `open_model` would give without the mirror, at less cost."""
-    from insightface_cb.models.onnx_model import fingerprint_of
-
-    return fingerprint_of(model_files(model), input_range, channels)
+    """The fingerprint of the model without the mirror."""
+    return open_model(model, mirror=False, input_range=input_range, channels=channels).fingerprint
 
 
 def same_model(first: str, second: str) -> bool:

@@ -1,4 +1,4 @@
-"""A MODEL as an ONNX graph, and what the graph says of itself."""
+"""A MODEL as an ONNX graph: what the graph says of itself, and the changes with which it runs, or runs faster."""
 
 import math
 from collections.abc import Iterator
@@ -12,11 +12,12 @@ from onnx import helper, numpy_helper
 from insightface_cb.errors import UserError
 from insightface_cb.formats.onnx_origin import origin_of
 from insightface_cb.models.locating import checkpoint_as_onnx
+from insightface_cb.specs import CROP
 from insightface_cb.system.files import digest_files
 
 
 @dataclass(frozen=True)
-class Graph:
+class OnnxGraph:
     model: onnx.ModelProto
     path: Path
     only_pixels: bool  # can take nothing but 0…255: a checkpoint, or a graph with a uint8 input
@@ -37,6 +38,8 @@ def is_onnx(files: list[Path]) -> bool:
 
 
 def cannot_run(path: Path, reason: object) -> UserError:
+    if not is_onnx([path]):
+        return UserError(f"{path} does not run on {CROP}×{CROP} crops ({reason}). Give a face recognition model.")
     return UserError(f"{path} is not an ONNX model that can run here ({reason}). Export it again.")
 
 
@@ -89,7 +92,7 @@ def _fix_batch_norms(graph: onnx.GraphProto) -> None:
                     attribute.i = 1
 
 
-def read_graph(files: list[Path]) -> Graph:
+def read_onnx_graph(files: list[Path]) -> OnnxGraph:
     """`files` are a MODEL's."""
     path = files[0] if is_onnx(files) else files[-1]
     try:
@@ -108,7 +111,7 @@ def read_graph(files: list[Path]) -> Graph:
         _fix_batch_norms(model.graph)
     except (ValueError, IndexError, onnx.checker.ValidationError) as error:
         raise cannot_run(path, error) from None
-    return Graph(
+    return OnnxGraph(
         model,
         path,
         only_pixels=takes_bytes or not is_onnx(files),

@@ -16,11 +16,16 @@ from insightface_cb.training.state import weights_of
 _USAGE = "Give a training folder, an InsightFace `prefix,epoch`, an arcface_torch model.pt, or an .onnx file."
 _TORCH_SUFFIXES = (".pt", ".pth")
 # What to look for in a folder. The first kind that it holds decides.
-_KINDS = (["*-[0-9][0-9][0-9][0-9].params"], ["*.onnx"], ["model.pt", "backbone.pth"])
+_KINDS = (["*-[0-9][0-9][0-9][0-9].params"], ["*.onnx"], ["model.pt", "backbone.pth"], ["checkpoint_gpu_0.pt"])
 
 
 def _is_unfinished(folder: Path) -> bool:
     return bool(runs.record(folder)) and not runs.result(folder)
+
+
+def is_our_training(file: Path) -> bool:
+    """Whether the file is a model that `train` saved, in its training folder."""
+    return file.name in (runs.PARAMS, runs.ONNX, runs.CHECKPOINT) and bool(runs.record(file.parent))
 
 
 def _model_in(folder: Path) -> Path:
@@ -47,8 +52,7 @@ def model_files(model: AnyPath) -> list[Path]:
     for file in files:
         if not file.is_file():
             raise UserError(f"{file} does not exist. {_USAGE}")
-    running = path.name == runs.CHECKPOINT and runs.record(path.parent)
-    if not (checkpoint or running or path.suffix.lower() in (".onnx", *_TORCH_SUFFIXES)):
+    if not (checkpoint or is_our_training(path) or path.suffix.lower() in (".onnx", *_TORCH_SUFFIXES)):
         raise UserError(f"{path} is not a model. {_USAGE}")
     return files
 

@@ -2,15 +2,17 @@
 
 import os
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from pathlib import Path
 
 import cv2
 import numpy as np
 
-from insightface_cb.errors import UserError
-from insightface_cb.models.graphs import Graph, as_convolutions, cannot_run, read_graph
-from insightface_cb.models.preprocessing import Feed, choose_feed, guessed_range
+from insightface_cb.errors import UserError, option
+from insightface_cb.models.graphs import OnnxGraph, as_convolutions, cannot_run, read_onnx_graph
+from insightface_cb.models.locating import is_our_training
+from insightface_cb.models.preprocessing import Preprocessing, choose_preprocessing, guessed_range
+from insightface_cb.models.trials import FEWEST_DIMENSIONS, find_defect, not_for_recognition, trial_faces
 from insightface_cb.specs import CROP
 from insightface_cb.system.files import digest_files
 from insightface_cb.system.hardware import cores
@@ -19,6 +21,7 @@ from insightface_cb.system.runtime import has_cuda, session
 
 _CPU_BATCH = 4  # larger batches fall out of the cache
 _GPU_BATCH = 64
+_ROUNDING = 0.02  # of the distance between two faces: more than a GPU's half precision makes
 _NARROW = (CROP, 96)  # SphereFace's crops: the middle of ours
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
 
@@ -28,7 +31,7 @@ def _threads() -> int:
     return int(wanted) if wanted.isdigit() else cores()
 
 
-def _content(graph: Graph, on_cpu: bool) -> bytes | str:
+def _content(graph: OnnxGraph, on_cpu: bool) -> bytes | str:
     if graph.weight_files:
         return str(graph.path)  # onnxruntime finds them beside it
     if on_cpu and graph.model.ir_version > 3:  # older ones must list their weights as inputs
@@ -36,10 +39,23 @@ def _content(graph: Graph, on_cpu: bool) -> bytes | str:
     return graph.model.SerializeToString()
 
 
+def _check_outputs(path: Path, outputs: list[np.ndarray], crops: int) -> None:
+    if len(outputs) > 2:
+        raise not_for_recognition(path, f"it has {len(outputs)} outputs")
+    if not isinstance(outputs[0], np.ndarray):
+        raise not_for_recognition(path, "it gives no array of numbers")
+    shape = outputs[0].shape
+    if sum(size > 1 for size in shape) > (2 if crops > 1 else 1):
+        raise not_for_recognition(path, f"it gives an array of shape {shape}, and no vector")
+    width = outputs[0].size // crops
+    if width < FEWEST_DIMENSIONS:
+        raise not_for_recognition(path, f"its output for a face has a length of only {width}")
+
+
 class Network:
     """A graph in onnxruntime, which is given crops in the size, the layout and the batches that it takes."""
 
-    def __init__(self, graph: Graph, gpu: int | None = None) -> None:
+    def __init__(self, graph: OnnxGraph, gpu: int | None = None) -> None:
         self._path = graph.path
         if gpu is not None and not has_cuda(gpu):
             note(f"{graph.path} runs on the CPU, as onnxruntime cannot use GPU {gpu}. See docs/gpus-and-clusters.md.")
@@ -53,67 +69,102 @@ class Network:
         self._channels_last = shape[-1:] == [3]
         self._sides = tuple(side or CROP for side in (shape[1:3] if self._channels_last else shape[2:]))
         fits = len(shape) == 4 and 3 in shape[1:] and (self._sides[0] == self._sides[1] or self._sides == _NARROW)
-        if others or not fits or image.type not in _TYPES or len(self._session.get_outputs()) > 2:
+        if others or not fits or image.type not in _TYPES:
             raise UserError(
                 f"{graph.path} takes {image.shape}. Give a recognition model: colour crops in, vectors out."
             )
         self._input = image.name
         self._type = _TYPES[image.type]
-        self._fixed_batch = shape[0]
-        self._batch = self._fixed_batch or (_CPU_BATCH if gpu is None else _GPU_BATCH)
+        self._declared_batch = shape[0]
+        self._fastest_batch = _CPU_BATCH if gpu is None else _GPU_BATCH
+        self._fewest, outputs = self._first_run()
+        self._most = self._fewest  # until `try_batches`
+        _check_outputs(graph.path, outputs, self._fewest)
 
-    def _run(self, crops: np.ndarray, feed: Feed) -> np.ndarray:
+    def _outputs(self, batch: np.ndarray) -> list[np.ndarray]:
+        if not self._channels_last:
+            batch = batch.transpose(0, 3, 1, 2)
+        try:
+            return self._session.run(None, {self._input: np.ascontiguousarray(batch, self._type)})
+        except Exception as error:
+            raise cannot_run(self._path, error) from None
+
+    def _first_run(self) -> tuple[int, list[np.ndarray]]:
+        """The fewest crops that it runs on, and its outputs. An export may keep the size of its example: one or two."""
+        size = self._declared_batch or 1
+        try:
+            return size, self._outputs(np.zeros((size, *self._sides, 3)))
+        except UserError:
+            if self._declared_batch:
+                raise
+        return 2, self._outputs(np.zeros((2, *self._sides, 3)))
+
+    def _run(self, preprocessing: Preprocessing, crops: np.ndarray) -> np.ndarray:
         if self._sides == _NARROW:
             crops = crops[:, :, 8:-8]
         elif self._sides != (CROP, CROP):
             crops = np.stack([cv2.resize(crop, self._sides) for crop in crops])
-        batch = feed(np.resize(crops, (self._fixed_batch, *crops.shape[1:])) if self._fixed_batch else crops)
-        if not self._channels_last:
-            batch = batch.transpose(0, 3, 1, 2)
-        try:
-            vectors = self._session.run(None, {self._input: np.ascontiguousarray(batch, self._type)})[0]
-        except Exception as error:
-            raise cannot_run(self._path, error) from None
-        return vectors.reshape(len(batch), -1)[: len(crops)]
+        batch = np.resize(crops, (self._fewest, *crops.shape[1:])) if len(crops) < self._fewest else crops
+        return self._outputs(preprocessing(batch))[0].reshape(len(batch), -1)[: len(crops)]
 
-    def __call__(self, crops: np.ndarray, feed: Feed) -> np.ndarray:
-        parts = [self._run(crops[start : start + self._batch], feed) for start in range(0, len(crops), self._batch)]
+    def try_batches(self, preprocessing: Preprocessing) -> None:
+        """Use larger batches from now on, if they give the same vectors.
+
+        Many exports declare any batch, but reshape to that of their example. They fail, or mix the images' rows.
+        """
+        if self._declared_batch:
+            return
+        faces = trial_faces()[: self._fewest + 1]
+        alone = self._run(preprocessing, faces[-1:])[0].astype(np.float64)
+        try:
+            together = self._run(preprocessing, faces).astype(np.float64)
+        except ValueError:  # it fails, or its output has no row for each face
+            return
+        if together[-1].shape != alone.shape:
+            return
+        if np.linalg.norm(together[-1] - alone) < _ROUNDING * np.linalg.norm(together[0] - alone):
+            self._most = self._fastest_batch
+
+    def __call__(self, preprocessing: Preprocessing, crops: np.ndarray) -> np.ndarray:
+        starts = range(0, len(crops), self._most)
+        parts = [self._run(preprocessing, crops[start : start + self._most]) for start in starts]
         return np.concatenate(parts).astype(np.float32, copy=False)
 
 
 @dataclass(frozen=True)
 class OnnxModel:
     network: Network
-    feed: Feed
+    preprocessing: Preprocessing
     fingerprint: str
+    files: tuple[Path, ...]
 
     def __call__(self, crops: np.ndarray) -> np.ndarray:
-        return self.network(crops, self.feed)
+        return self.network(self.preprocessing, crops)
 
 
-def _fingerprint(graph: Graph, feed: Feed) -> str:
+def _fingerprint(graph: OnnxGraph, preprocessing: Preprocessing) -> str:
     """`files[~external weights][:range:channels]`.
 
-    Release 0.1.0 fed the guess and stored the first part alone. Where that was right, its data keeps its model.
+    Release 0.1.0 used the guess and stored the first part alone. Where that was right, its data keeps its model.
     """
     text = graph.digest
     if graph.weight_files:
         text += f"~{digest_files(graph.weight_files)}"
-    if feed != Feed(guessed_range(graph)):
-        text += f":{feed.input_range}:{feed.channels}"
+    if preprocessing != Preprocessing(guessed_range(graph)):
+        text += f":{preprocessing.input_range}:{preprocessing.channels}"
     return text
 
 
 def open_files(files: list[Path], gpu: int | None, input_range: str | None, channels: str | None) -> OnnxModel:
-    graph = read_graph(files)
+    """`files` are a MODEL's."""
+    graph = read_onnx_graph(files)
     network = Network(graph, gpu)
-    feed = choose_feed(graph, network, input_range, channels)
-    return OnnxModel(network, feed, _fingerprint(graph, feed))
-
-
-def fingerprint_of(files: list[Path], input_range: str | None, channels: str | None) -> str:
-    """Starts the network only if its range must be tried."""
-    graph = read_graph(files)
-    network = cache(lambda: Network(graph))
-    feed = choose_feed(graph, lambda crops, tried: network()(crops, tried), input_range, channels)
-    return _fingerprint(graph, feed)
+    preprocessing = choose_preprocessing(graph, network, input_range, channels)
+    defect = find_defect(partial(network, preprocessing))
+    if defect and is_our_training(graph.path):  # a training that failed is a result too, and gets its score
+        note(f"{graph.path} has not learned to tell faces apart: {defect}.")
+    elif defect:
+        remedy = f", or check {option('input_range', input_range)}" if input_range else ""
+        raise not_for_recognition(graph.path, defect, remedy)
+    network.try_batches(preprocessing)
+    return OnnxModel(network, preprocessing, _fingerprint(graph, preprocessing), tuple(map(Path.absolute, files)))

@@ -1,29 +1,27 @@
 """The pixel values and the colour order that a model takes.
 
-An ONNX file does not say, and a model that is fed wrongly still gives vectors. So the range is tried on faces: six
-stand-ins of ours, which makes the answer a property of the model, whatever photos the user brings.
+An ONNX file does not say, and a model that is given the wrong ones still gives vectors. So the range is tried on faces.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 
 from insightface_cb.errors import UserError, option
-from insightface_cb.formats import images
-from insightface_cb.models.graphs import Graph
-from insightface_cb.specs import CHANNELS, CROP, INPUT_RANGES
+from insightface_cb.models.graphs import OnnxGraph
+from insightface_cb.models.trials import find_defect, not_for_recognition, trial_faces
+from insightface_cb.specs import CHANNELS, INPUT_RANGES
 from insightface_cb.system.progress import note
 
 PIXELS, UNIT, CENTRED = INPUT_RANGES
-_TRIAL_FACES = Path(__file__).with_name("trial_faces.jpg")  # crops, one above the other
 _LEAST_MARGIN = 0.03
 _CLEAR_MARGIN = 0.2
 
 
 @dataclass(frozen=True)
-class Feed:
+class Preprocessing:
     input_range: str
     channels: str = "rgb"
 
@@ -40,12 +38,12 @@ class Feed:
         return f"{self.channels.upper()} in {self.input_range}"
 
 
-Run = Callable[[np.ndarray, Feed], np.ndarray]  # crops -> vectors
+Run = Callable[[Preprocessing, np.ndarray], np.ndarray]  # crops -> vectors
 
 
 @dataclass(frozen=True)
 class _Trial:
-    """Mean cosines between faces and copies of half their brightness. Fed −1…1, a 0…1 model goes blind on those."""
+    """Mean cosines between faces and copies of half their brightness. In −1…1, a 0…1 model goes blind on those."""
 
     same: float
     different: float
@@ -56,13 +54,13 @@ class _Trial:
 
     @property
     def is_unmoved(self) -> bool:
-        """Whether the dark hardly matters, beside who is shown. So it is with a good model that is fed rightly."""
+        """Whether the dark hardly matters, beside who is shown. So it is with a good model in its own range."""
         return self.margin >= max(_LEAST_MARGIN, 0.8 * (1 - self.different))
 
 
-def _trial(run: Run, feed: Feed) -> _Trial:
-    faces = images.decode(_TRIAL_FACES.read_bytes()).reshape(-1, CROP, CROP, 3)
-    vectors = run(np.concatenate([faces, faces // 2]), feed).astype(np.float64)
+def _trial(run: Run, preprocessing: Preprocessing) -> _Trial:
+    faces = trial_faces()
+    vectors = run(preprocessing, np.concatenate([faces, faces // 2])).astype(np.float64)
     if not (np.isfinite(vectors).all() and vectors.any(axis=1).all()):
         return _Trial(1, 1)
     bright, dark = np.split(vectors / np.linalg.norm(vectors, axis=1, keepdims=True), 2)
@@ -71,7 +69,7 @@ def _trial(run: Run, feed: Feed) -> _Trial:
     return _Trial(float(cosines[same].mean()), float(cosines[~same].mean()))
 
 
-def guessed_range(graph: Graph) -> str:
+def guessed_range(graph: OnnxGraph) -> str:
     """0…255 if the graph scales its input, as MXNet's do, and otherwise −1…1, as PyTorch's expect."""
     return PIXELS if graph.scales_input else CENTRED
 
@@ -90,25 +88,28 @@ def _clear_winner(margins: dict[str, float]) -> str | None:
     return None
 
 
-def _tried_range(graph: Graph, run: Run, channels: str) -> str:
+def _tried_range(graph: OnnxGraph, run: Run, channels: str) -> str:
     guess = guessed_range(graph)
-    first = _trial(run, Feed(guess, channels))
+    first = _trial(run, Preprocessing(guess, channels))
     if first.is_unmoved:
         return guess
-    others = {other: _trial(run, Feed(other, channels)).margin for other in INPUT_RANGES if other != guess}
+    others = {other: _trial(run, Preprocessing(other, channels)).margin for other in INPUT_RANGES if other != guess}
     winner = _clear_winner({guess: first.margin, **others})
     if winner:
         return winner
     # A weak model proves nothing, but its graph may, or the guess may be well ahead.
     if graph.scales_input or first.margin > max(_LEAST_MARGIN, 1.5 * max(others.values())):
         return guess
+    defects = {tried: find_defect(partial(run, Preprocessing(tried, channels))) for tried in INPUT_RANGES}
+    if all(defects.values()):
+        raise not_for_recognition(graph.path, str(defects[guess]))
     raise UserError(
         f"{graph.path}: trying it on faces does not show which pixel values it takes, as with an untrained or a weak "
         f"model. Give {option('input_range')}: one of {', '.join(INPUT_RANGES)}. Most PyTorch exports take {CENTRED}."
     )
 
 
-def _check_options(graph: Graph, input_range: str | None, channels: str | None) -> None:
+def _check_options(graph: OnnxGraph, input_range: str | None, channels: str | None) -> None:
     for name, value, known in (("input_range", input_range, INPUT_RANGES), ("channels", channels, CHANNELS)):
         if value is not None and value not in known:
             raise UserError(f"There is no {option(name, value)}. Choose from {', '.join(known)}.")
@@ -123,15 +124,15 @@ def _check_options(graph: Graph, input_range: str | None, channels: str | None) 
         )
 
 
-def choose_feed(graph: Graph, run: Run, input_range: str | None, channels: str | None) -> Feed:
+def choose_preprocessing(graph: OnnxGraph, run: Run, input_range: str | None, channels: str | None) -> Preprocessing:
     """What the user gave, and for the rest what the model shows. The colour order does not show."""
     _check_options(graph, input_range, channels)
     order = channels or "rgb"
     if input_range or graph.only_pixels or graph.is_our_export:
-        return Feed(input_range or PIXELS, order)
-    feed = Feed(_tried_range(graph, run, order), order)
-    assumed = (
-        "" if channels else f" The colour order cannot be tried: if it takes BGR, give {option('channels', 'bgr')}."
-    )
-    note(f"{graph.path} is fed {feed}, after trying the range on faces.{assumed}")
-    return feed
+        return Preprocessing(input_range or PIXELS, order)
+    preprocessing = Preprocessing(_tried_range(graph, run, order), order)
+    message = f"{graph.path} is given {preprocessing}, after trying the range on faces."
+    if channels is None:
+        message += f" The colour order cannot be tried: if it takes BGR, give {option('channels', 'bgr')}."
+    note(message)
+    return preprocessing

@@ -18,6 +18,7 @@ from insightface_cb import models
 from insightface_cb.errors import UserError
 from insightface_cb.formats.mxnet_params import read_params, write_params
 from insightface_cb.formats.torch_weights import read_state_dict
+from insightface_cb.models.locating import model_files
 
 CROPS = np.array([face(person) for person in range(2)])
 
@@ -46,7 +47,7 @@ def test_the_operators_of_insightfaces_other_networks(rng):
     excited = s.Activation(s.Convolution(squeezed, kernel=(1, 1), num_filter=4), act_type="sigmoid")
     x = s.Concat(s.broadcast_mul(x, excited) + x, s.LeakyReLU(x - 1, slope=0.1))
     x = s.Pooling(s.clip(x, -1, 2), kernel=(3, 3), stride=(3, 3), pad=(1, 1), pool_type="avg")
-    x = s.LeakyReLU(s.FullyConnected(s.Dropout(x, p=0.4), num_hidden=6, no_bias=True), act_type="prelu")
+    x = s.LeakyReLU(s.FullyConnected(s.Dropout(x, p=0.4), num_hidden=16, no_bias=True), act_type="prelu")
     embedding = s.BatchNorm(s.L2Normalization(s.Reshape(x, shape=(0, -1))), fix_gamma=False, eps=2e-5, name="fc1")
     save_in_mxnet(s.FullyConnected(embedding, num_hidden=3, name="fc7"), rng)
     expected = run_in_mxnet("m-symbol.json", "m-0007.params", CROPS)
@@ -54,6 +55,20 @@ def test_the_operators_of_insightfaces_other_networks(rng):
     save_in_mxnet(s.FullyConnected(s.erf(s.var("data"), name="odd"), num_hidden=3), rng)
     with pytest.raises(UserError, match=r"odd \(erf\).*\.onnx file"):
         models.open_model("m,7")
+
+
+@pytest.mark.mxnet
+def test_arithmetic_with_scalars_and_between_layers(rng):
+    from insightface_cb.engines.mxnet.framework import mxnet
+
+    s = mxnet.sym
+    x = s.Pooling(s.var("data") / 64 - 2, kernel=(16, 16), stride=(16, 16), pool_type="avg")
+    clipped = s.minimum(s.maximum(x, -0.5), 0.75)
+    x = s.maximum(clipped, 1 - x) + s.minimum(clipped, x**2) + 2 / (1 + s.sqrt(s.abs(x)))
+    save_in_mxnet(s.FullyConnected(x, num_hidden=32, name="fc1"), rng)
+    assert all(op in Path("m-symbol.json").read_text() for op in ("_maximum_scalar", "_minimum_scalar"))
+    expected = run_in_mxnet("m-symbol.json", "m-0007.params", CROPS)
+    np.testing.assert_allclose(models.open_model("m,7", mirror=False)(CROPS), expected, atol=1e-3)
 
 
 @pytest.mark.mxnet
@@ -134,6 +149,30 @@ def test_tensors_of_each_type_and_layout_are_read():
     np.testing.assert_equal(read_state_dict(Path("model.pt")), {k: v.float().numpy() for k, v in tensors.items()})
 
 
+@pytest.mark.torch
+def test_the_backbone_is_read_out_of_a_whole_checkpoint():
+    import torch
+
+    backbone = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+    optimiser = torch.optim.SGD(backbone.parameters(), lr=np.float64(0.1), momentum=0.9)
+    backbone(torch.rand(2, 3)).sum().backward()
+    optimiser.step()
+    checkpoint = {
+        "epoch": 1,
+        "state_dict_backbone": backbone.state_dict(),
+        "state_dict_softmax_fc": {"weight": torch.nn.Parameter(torch.rand(5, 4))},
+        "state_optimizer": optimiser.state_dict(),
+        "state_lr_scheduler": torch.optim.lr_scheduler.MultiStepLR(optimiser, [8, 14]).state_dict(),
+        "random": [torch.get_rng_state(), np.random.get_state()],
+        "anything": MakesAFolder(),
+    }
+    Path("run").mkdir()
+    torch.save(checkpoint, "run/checkpoint_gpu_0.pt")
+    expected = {name: tensor.numpy() for name, tensor in backbone.state_dict().items()}
+    np.testing.assert_equal(read_state_dict(*model_files("run")), expected)
+    assert not Path("unpickled").exists()
+
+
 class MakesAFolder:
     def __reduce__(self):
         return os.mkdir, ("unpickled",)
@@ -142,6 +181,6 @@ class MakesAFolder:
 def test_a_model_pt_cannot_run_code():
     with zipfile.ZipFile("model.pt", "w") as archive:
         archive.writestr("model/data.pkl", pickle.dumps({"conv1.weight": MakesAFolder()}))
-    with pytest.raises(UserError, match="mkdir, and not only tensors"):
+    with pytest.raises(UserError, match="mkdir, and no tensor"):
         models.open_model("model.pt")
     assert not Path("unpickled").exists()
