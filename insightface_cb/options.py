@@ -8,6 +8,7 @@ import functools
 import inspect
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Number, Real
@@ -90,6 +91,7 @@ class Paths(Values):
     """A path. With `or_opened`, Python may also give what the library made of one, such as a manifest or a model."""
 
     or_opened: bool = False
+    exists: bool = False  # an operation's input, whose absence need not wait for slow imports
 
     def accept(self, value: Any) -> Any:
         if isinstance(value, str | os.PathLike):
@@ -145,6 +147,7 @@ class _Switch(Values):
 TEXT = _Text()
 SWITCH = _Switch()  # its flag takes no value, and gives the opposite of the default
 PATH = Paths()
+INPUT = Paths(exists=True)  # its option's help completes the sentence "Give …"
 COUNT = Bounds(int, 1)
 NATURAL = Bounds(int, 0)
 POSITIVE = Bounds(float, 0, above=True)
@@ -197,10 +200,15 @@ class Declared:
             return self.option.help
         return f"{self.option.help} (default: {self.default})"
 
+    def help_with(self, spellings: Mapping[str, str]) -> str:
+        """The help, with the other options that it names spelled as its reader would write them."""
+        return re.sub(r"`(\w+)`", lambda name: spellings.get(name[1], name[0]), self.help)
+
     def named(self, value: object = None) -> str:
         """For a message, as its caller would write it."""
         if self.positional and on_command_line():
-            return f"{self.option.metavar or self.name.upper()} {value!r}"
+            name = self.option.metavar or self.name.upper()
+            return name if value is None else f"{name} {value!r}"
         return option(self.name, "''" if value == "" and on_command_line() else value, flag=self.flags[0])
 
     def _accept_one(self, value: Any) -> Any:
@@ -299,6 +307,14 @@ def _described(one: Declared) -> str:
     return f"    {one.name}: {one.help}" + (f"; {one.option.values}" if limited else "")
 
 
+def _check_inputs(declared: Mapping[str, Declared], values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        kind = declared[name].option.values
+        if isinstance(kind, Paths) and kind.exists and isinstance(value, os.PathLike) and not as_path(value).exists():
+            wanted = declared[name].help_with({other.name: other.named() for other in declared.values()})
+            raise UserError(f"{value} does not exist. Give {wanted}.")
+
+
 def checked(function: Function) -> Function:
     """Make a function check its declared options before it starts, and list them in its documentation."""
     declared = {one.name: one for one in parameters_of(function)}
@@ -312,7 +328,9 @@ def checked(function: Function) -> Function:
             raise UserError(f"`{function.__name__}` has no option {min(unknown)!r}. Choose from {known}.")
         given = signature.bind(*arguments, **keywords).arguments
         others = {name: value for name, value in given.items() if name not in declared}
-        return function(**others, **accepted(declared.values(), given))
+        values = accepted(declared.values(), given)
+        _check_inputs(declared, values)
+        return function(**others, **values)
 
     checking.__signature__ = signature  # type: ignore[attr-defined]
     if declared:

@@ -12,11 +12,12 @@ import numpy as np
 import pytest
 from helpers import ROOT, clustered_people, face, write_bin
 
-from insightface_cb.cli import PARSER
-from insightface_cb.commands.parser import parse
+from insightface_cb.cli import COMMANDS
+from insightface_cb.commands.parser import build_parser, parse
 from insightface_cb.data.catalogue import catalogue
-from insightface_cb.experiments.recipe import recipe_folders
+from insightface_cb.experiments.recipe import load_recipe
 from insightface_cb.formats import images
+from insightface_cb.pipeline.recipe_files import recipe_folders
 
 PAGES = sorted(
     [
@@ -55,7 +56,7 @@ def every(parser):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_commands_parse_and_links_lead_somewhere(page):
     for arguments in commands(page):
-        assert parse(PARSER, arguments).command
+        assert parse(COMMANDS, arguments).command
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         file = page.parent / target if target else page
         assert file.exists(), target
@@ -134,7 +135,9 @@ def test_the_library_imports_quickly_and_has_every_name():
 
 def test_only_the_command_line_spells_our_flags():
     """Elsewhere `errors.option` does, so that a Python caller reads an argument's name."""
-    flags = {flag for parser in every(PARSER) for flag in parser._option_string_actions if len(flag) > 2}
+    flags = {
+        flag for parser in every(build_parser(COMMANDS)) for flag in parser._option_string_actions if len(flag) > 2
+    }
     spelled = []
     for path in (ROOT / "insightface_cb").rglob("*.py"):
         tree = ast.parse(path.read_text())
@@ -156,16 +159,17 @@ def test_the_example_recipe_runs(crops, cli):
 
 
 def test_the_readme_lists_every_recipe_and_check_knows_every_set(cli):
-    assert [item["recipe"] for item in cli("list")] == list(recipe_folders())
+    loaded = {name: load_recipe(name)[1] for name in recipe_folders()}
+    assert cli("list") == [{"recipe": name, "title": one.title, "needs": one.needs} for name, one in loaded.items()]
     assert all(name in (ROOT / "README.md").read_text() for name in recipe_folders())
     assert all("terms: " in cli.text("check", name) for name in catalogue())
 
 
 def test_help_has_an_example_that_parses_and_imports_nothing_heavy():
-    for parser in every(PARSER):
+    for parser in every(build_parser(COMMANDS)):
         example = parser.epilog.splitlines()[1].strip()
         assert example.startswith(parser.prog)
-        assert parse(PARSER, shlex.split(example)[1:]).command
+        assert parse(COMMANDS, shlex.split(example)[1:]).command
     shown = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "insightface_cb", "--help"], capture_output=True, text=True
     )

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated
 
-from insightface_cb.options import PATH, RATE, Option, Paths
+from insightface_cb.options import INPUT, PATH, RATE, Option, Paths
 from insightface_cb.specs import ModelSpec
 from insightface_cb.system.files import AnyPath
 
@@ -17,7 +17,7 @@ _MODEL = Option(
     bundle=ModelSpec,
 )
 
-Source = Annotated[AnyPath, Option(SOURCE, PATH)]
+Source = Annotated[AnyPath, Option(SOURCE, INPUT)]
 Model = Annotated["ModelLike", _MODEL]
 OptionalModel = Annotated["ModelLike | None", _MODEL]
 StoreFolder = Annotated[AnyPath, Option("where finished work is kept", PATH, "DIR")]

@@ -1,7 +1,6 @@
 """What makes an operation a command, and the argparse parser that follows from its declared options."""
 
 import argparse
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn, TypeVar
@@ -12,6 +11,7 @@ from insightface_cb.specs import INPUT_RANGES
 from insightface_cb.version import __version__
 
 PROGRAM = "insightface-cb"
+_FAMILIES = {"gallery": "build, search and tune a gallery that is robust to wrong labels"}  # of two-word commands
 Answer = tuple[Any, str]  # what a command prints with --json, and otherwise
 Result = TypeVar("Result")
 
@@ -92,7 +92,7 @@ def _metavar(one: Declared) -> str:
 
 def _add_option(parser: Any, one: Declared, flags: dict[str, str]) -> None:
     """argparse only collects the texts. `_given` reads them."""
-    text = re.sub(r"`(\w+)`", lambda name: flags.get(name[1], name[0]), one.help).replace("%", "%%")
+    text = one.help_with(flags).replace("%", "%%")
     required = one.default is REQUIRED
     if one.positional:
         count = None if required else "?"
@@ -131,8 +131,8 @@ def _add_parser(siblings: Any, name: str, does: str, usage: str) -> argparse.Arg
     return parser
 
 
-def build_parser(commands: Iterable[Command], families: dict[str, str]) -> argparse.ArgumentParser:
-    """`families` says what the commands do whose names share a first word."""
+def build_parser(commands: Iterable[Command], typed: Sequence[str] | None = None) -> argparse.ArgumentParser:
+    """With `typed`, only the commands whose names are among those words get their options, which saves time."""
     top = _Parser(
         prog=PROGRAM,
         description="Class-balanced training and gallery sampling for face recognition.",
@@ -144,11 +144,12 @@ def build_parser(commands: Iterable[Command], families: dict[str, str]) -> argpa
     for each in commands:
         family, _, name = each.name.rpartition(" ")
         if family not in levels:
-            parent = _add_parser(levels[""], family, families[family], each.usage)
+            parent = _add_parser(levels[""], family, _FAMILIES[family], each.usage)
             levels[family] = parent.add_subparsers(required=True, metavar="COMMAND")
         parser = _add_parser(levels[family], name, each.does, each.usage)
         parser.set_defaults(_command=each, _parser=parser)
-        _add_options(parser, each.options + each.bundled)
+        if typed is None or name in typed:
+            _add_options(parser, each.options + each.bundled)
         examples.setdefault(family or name, each.usage)
     top.epilog = "\n  ".join(["examples:", *examples.values()])
     return top
@@ -173,9 +174,9 @@ def _given(options: Sequence[Declared], texts: dict[str, Any]) -> dict[str, Any]
     return values
 
 
-def parse(parser: argparse.ArgumentParser, typed: Sequence[str]) -> Call[Any]:
+def parse(commands: Iterable[Command], typed: Sequence[str]) -> Call[Any]:
     """A wrong option ends the process with exit code 2."""
-    texts = vars(parser.parse_args(typed))
+    texts = vars(build_parser(commands, typed).parse_args(typed))
     chosen: Command = texts["_command"]
     try:
         given = _given(chosen.options, texts)

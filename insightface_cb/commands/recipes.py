@@ -16,6 +16,7 @@ from insightface_cb.options import (
     fields_of,
     listed,
 )
+from insightface_cb.pipeline.recipe_files import RecipeInfo, recipe_folder, recipe_folders, recipe_info
 from insightface_cb.specs import DEFAULT_STORE, RECIPE_SETTINGS, RecipeOptions, RecipeSizes, Training
 from insightface_cb.system.files import AnyPath, as_path
 from insightface_cb.system.progress import note
@@ -51,13 +52,6 @@ class RecipeRun:
         from insightface_cb.report import tables
 
         return tables.as_text(self.results)
-
-
-@dataclass(frozen=True)
-class RecipeInfo:
-    recipe: str
-    title: str
-    needs: str  # the real data
 
 
 @dataclass(frozen=True)
@@ -97,6 +91,8 @@ def run_recipe(
 
     `command` is what the table names as the way to rerun it. By default, this call.
     """
+    folder = recipe_folder(os.fspath(recipe))  # a wrong name need not wait for the imports
+
     from insightface_cb.experiments.options import Options
     from insightface_cb.experiments.recipe import Plan, load_recipe
     from insightface_cb.experiments.tabulating import read_paper
@@ -104,7 +100,7 @@ def run_recipe(
     from insightface_cb.report import writing
 
     command = command or _as_call(recipe, {"out": out, "store": store, **options})
-    folder, loaded = load_recipe(os.fspath(recipe))
+    _, loaded = load_recipe(str(folder))
     run = Options.of(options, Store(as_path(store).resolve()), as_path(out) if out else Path("results") / folder.name)
     beside = [run.store.root]
     writing.check_folder(run.out, [figure.name for figure in loaded.figures], loaded.attached, beside)
@@ -132,19 +128,15 @@ def _run(call: Call["RecipeRun | Plan"]) -> Answer:
 @checked
 def list_recipes() -> list[RecipeInfo]:
     """The recipes that come with the package."""
-    from insightface_cb.experiments.recipe import load_recipe, recipe_folders
-
-    recipes = {name: load_recipe(name)[1] for name in recipe_folders()}
-    return [RecipeInfo(name, recipe.title, recipe.needs) for name, recipe in recipes.items()]
+    return list(map(recipe_info, recipe_folders().values()))
 
 
 @command(list_recipes, "list", "list the recipes")
 def _list(call: Call[list[RecipeInfo]]) -> Answer:
-    from insightface_cb.report.tables import Grid, grid_text
+    from tabulate import tabulate
 
     every = call()
-    grid = Grid("", 3, ["Recipe", "Result", "Real data"], [list(astuple(recipe)) for recipe in every])
-    return list(map(asdict, every)), grid_text(grid)
+    return list(map(asdict, every)), tabulate(map(astuple, every), ("Recipe", "Result", "Real data"), "plain")
 
 
 @checked

@@ -13,7 +13,7 @@ from insightface_cb.experiments.options import Options
 from insightface_cb.experiments.plots import Plot
 from insightface_cb.experiments.results import Advice, Results, Verdict
 from insightface_cb.experiments.tabulating import Finished, Layout, Paper
-from insightface_cb.system.files import shipped
+from insightface_cb.pipeline.recipe_files import recipe_folder
 from insightface_cb.version import __version__
 
 _PACKAGES = ("mxnet", "numpy", "onnxruntime", "opencv", "torch")
@@ -90,15 +90,9 @@ class Recipe:
         return results
 
 
-def recipe_folders() -> dict[str, Path]:
-    return {path.parent.name: path.parent for path in sorted(shipped("recipes").glob("*/recipe.py"))}
-
-
 def load_recipe(name: str) -> tuple[Path, Recipe]:
     """By the name of one of ours, or the path of a folder with a `recipe.py`."""
-    folder = recipe_folders().get(name, Path(name)).resolve()
-    if not (folder / "recipe.py").is_file():
-        raise UserError(f"There is no recipe {name}. Choose from {', '.join(recipe_folders())}.")
+    folder = recipe_folder(name)
     recipe = runpy.run_path(str(folder / "recipe.py")).get("RECIPE")
     if not isinstance(recipe, Recipe):
         raise UserError(f"{folder / 'recipe.py'} defines no RECIPE. See docs/adding-a-recipe.md.")

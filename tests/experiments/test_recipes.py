@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from helpers import clustered_people, rows_of, write_bin, write_embeddings
 
-from insightface_cb.experiments.recipe import load_recipe, recipe_folders
+from insightface_cb.experiments.recipe import load_recipe
 from insightface_cb.experiments.tabulating import read_paper
+from insightface_cb.pipeline.recipe_files import recipe_folders
 from insightface_cb.standin import sets
 
 QUICK = ("--network", "tiny", "--epochs", 0.5, "--batch-size", 8)
