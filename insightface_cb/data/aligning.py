@@ -1,17 +1,19 @@
 """Write a source's aligned crops as files, under the same relative paths."""
 
 import os
+from itertools import starmap
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from insightface_cb.data.crops import Cropper
 from insightface_cb.data.manifest import Manifest
+from insightface_cb.data.names import canonical_name
 from insightface_cb.data.reader import sampled_files
 from insightface_cb.errors import UserError, option
 from insightface_cb.faces.detection import Detector
 from insightface_cb.formats import images
-from insightface_cb.formats.text import is_image, write_csv
+from insightface_cb.formats.text import is_housekeeping, is_image, write_csv
 from insightface_cb.system.outputs import output_folder
 from insightface_cb.system.progress import Progress
 
@@ -35,6 +37,14 @@ def _targets(manifest: Manifest) -> list[str]:
     return list(targets)
 
 
+def _folders_say_who(name: str, target: str) -> bool:
+    """Whether a listing of the output folder would find this crop, and give it this name."""
+    parts = target.split("/")
+    if any(part.startswith(".") or is_housekeeping(part) for part in parts):
+        return not name
+    return not name or (len(parts) > 1 and canonical_name(parts[0]) == name)
+
+
 def align_source(manifest: Manifest, out: Path, detector: Detector) -> int:
     """Returns how many images gave a crop. If none does, what `out` held is kept."""
     targets = _targets(manifest)
@@ -53,6 +63,6 @@ def align_source(manifest: Manifest, out: Path, detector: Detector) -> int:
         rows = [
             row for at, row in enumerate(zip(manifest.identities(), targets, strict=True)) if at not in cropper.failed
         ]
-        if any(name and not target.startswith(f"{name}/") for name, target in rows):  # the folders do not say who
+        if not all(starmap(_folders_say_who, rows)):
             write_csv(stage / "manifest.csv", ("identity", "path"), rows)
     return len(rows)

@@ -13,6 +13,7 @@ from insightface_cb.specs import CROP
 
 FIDUCIAL_FOLDERS = ("Fiducial", "Fiducials")
 _NAMES = "list_name.txt"
+OWN_FILES = (*FIDUCIAL_FOLDERS, _NAMES)
 _POSES = ("frontal", "profile")
 _EYE, _NOSE_BRIDGE, _NOSE, _MOUTH_CORNER, _UPPER_LIP, _LOWER_LIP = slice(12, 18), 18, 21, 25, 27, 29
 
@@ -20,7 +21,7 @@ _EYE, _NOSE_BRIDGE, _NOSE, _MOUTH_CORNER, _UPPER_LIP, _LOWER_LIP = slice(12, 18)
 def data_folder(folder: Path) -> Path | None:
     """CFP's `Data`, if `folder` is that or the folder above it."""
     for data in (folder / "Data", folder):
-        if (data / "Images").is_dir() and any((data / name).exists() for name in (*FIDUCIAL_FOLDERS, _NAMES)):
+        if (data / "Images").is_dir() and any((data / name).exists() for name in OWN_FILES):
             return data
     return None
 

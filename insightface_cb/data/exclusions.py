@@ -1,15 +1,15 @@
 """Lists of people to leave out of training. No line that names one of a data set's people is passed over."""
 
 import re
-import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from insightface_cb.data.names import naming, naming_of, plain
+from insightface_cb.data.names import canonical_name, naming, naming_of, plain
 from insightface_cb.errors import UserError
 from insightface_cb.formats import text
+from insightface_cb.system.progress import note
 
 _CALLED = {"name": "names", "freebase": "Freebase ids", "number": "numbers"}
 
@@ -79,12 +79,12 @@ class _Index:
                 self._by_id.setdefault(_id_key(name), set()).add(name)
 
     def is_comment(self, line: str) -> bool:
-        line = unicodedata.normalize("NFC", line).casefold()
+        line = canonical_name(line).casefold()
         return line.startswith("#") and not line.startswith(self._like_comments)
 
     def find(self, name: str) -> set[str]:
         """The identities that a listed name, or folder, stands for. Raises ValueError if that is not certain."""
-        name = unicodedata.normalize("NFC", text.unshield(name))
+        name = canonical_name(text.unshield(name))
         spelled = self._by_spelling.get(plain(name) or name, set())
         if spelled or not name:
             return spelled
@@ -126,7 +126,7 @@ class _Index:
                 return fields[0], found
         return whole, set()
 
-    def find_under_header(self, fields: list[str], layout: text.Layout) -> tuple[str, set[str]]:
+    def find_under_header(self, fields: list[str], layout: text.TableLayout) -> tuple[str, set[str]]:
         if len(fields) == 1:  # a line that was added by hand, perhaps with another separator
             layout.arrange(fields)
             return self.find_in_line(fields[0])
@@ -156,5 +156,7 @@ def _listed(path: Path, index: _Index) -> Iterator[tuple[str, set[str]]]:
             raise
         except ValueError as error:
             raise UserError(f"{path}, line {at}: {error}.") from None
-        if found or at >= start:  # what else lies above a header is a title
+        if found or at >= start:
             yield name or min(found, default=""), found
+        elif at < start - 1:
+            note(f"{path}: taken for a title, as it names nobody in the data set: line {at} ({name[:60]!r})")

@@ -2,86 +2,75 @@
 
 import os
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from insightface_cb.data import cfp
-from insightface_cb.data.manifest import Manifest
+from insightface_cb.data import cfp, label_files
+from insightface_cb.data.contents import NO_IMAGE, LeftOut, is_other_output, visible, walk, walk_images
+from insightface_cb.data.manifest import Manifest, has_manifest_header, read_manifest, without_repeats
+from insightface_cb.data.names import canonical_name
 from insightface_cb.errors import UserError, some
 from insightface_cb.formats import text
-from insightface_cb.system.files import MARKER, read_record
 from insightface_cb.system.progress import note
+
+__all__ = ["read_folder", "unlisted", "visible", "walk_images"]
 
 _SPLIT = re.compile(
     r"(.*[_ -])?(train(ing)?|test(ing)?|valid(ation)?|eval(uation)?|gallery|probes?|query)([_ -]?(set|data|images|\d))?"
 )
+_NO_PERSON = ("images", "imgs", "img", "photos", "pictures", "faces", "data")
 _MOST_GROUPS, _FEWEST_IN_GROUP = 10, 50  # so few folders of so many folders are groups of people, and no albums
 _NUMBERED = re.compile(r"(?<=[^\W\d])([ _-]+\d+| ?\(\d+\))$")
-
-
-def visible(folder: Path | str) -> list[os.DirEntry[str]]:
-    """A folder's entries by name, without the hidden ones and what archives from macOS leave."""
-    with os.scandir(folder) as entries:
-        kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
-    return sorted(kept, key=lambda entry: entry.name)
-
-
-def _is_other_output(folder: os.DirEntry[str]) -> bool:
-    """A model or a gallery that was written among the identity folders is no identity."""
-    return read_record(Path(folder.path, MARKER)).get("format") not in (None, "insightface_cb/crops")
-
-
-def walk_images(folder: Path | str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """The relative path of every image below `folder`. Links are followed, but not back to a folder above."""
-    above |= {os.path.realpath(folder)}
-    for entry in visible(folder):
-        if not entry.is_dir():
-            if text.is_image(entry.name):
-                yield prefix + entry.name
-        elif not (_is_other_output(entry) or (entry.is_symlink() and os.path.realpath(entry.path) in above)):
-            yield from walk_images(entry.path, f"{prefix}{entry.name}/", above)
-
-
-def folders_with_images(folder: Path) -> Iterator[str]:
-    for entry in visible(folder):
-        if entry.is_dir() and not _is_other_output(entry) and any(walk_images(entry.path)):
-            yield entry.name
+_GIVE_FOLDERS = "Put each person's photos in a folder of their own, or give a manifest."
 
 
 def _wraps_images(folder: Path) -> bool:
     """Whether the identity folders lie in `images/`."""
     if not (folder / "images").is_dir():
         return False
-    names = [entry.name for entry in visible(folder) if entry.is_dir() and not _is_other_output(entry)]
+    names = [entry.name for entry in visible(folder) if entry.is_dir() and not is_other_output(entry.path)]
     wrapped = names == ["images"] or ("images" in names and (folder / "landmark.tsv").exists())
     return wrapped and any(entry.is_dir() for entry in visible(folder / "images"))
 
 
-def _read_cfp(folder: Path, data: Path) -> Manifest:
-    names = cfp.names_by_number(data)
-    prefix = (data / "Images").relative_to(folder).as_posix()
+def _alike(names: list[str], part: Callable[[str], str]) -> list[list[str]]:
+    """The names that share a `part`, in groups, largest first."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(part(name), []).append(name)
+    return sorted(groups.values(), key=len, reverse=True)
 
-    def row(path: str) -> tuple[str, str]:
-        number = path.partition("/")[0]
-        return names.get(int(number), number) if number.isdecimal() else number, f"{prefix}/{path}"
 
-    return Manifest.from_rows((row(path) for path in walk_images(data / "Images") if "/" in path), folder)
+def _perhaps_one_person(names: list[str]) -> list[str]:
+    """File names that may hold one person among other fields, if there are such."""
+    # Ann_1 and Ann_2, beside Bo or Ann. Alone they may be ids, like id_1 and id_2.
+    groups = _alike(names, lambda name: _NUMBERED.sub("", name))
+    if len(groups[0]) > 1 and (len(groups) > 1 or _NUMBERED.sub("", names[0]) in names):
+        return groups[0]
+    # 12_Ann_35_f and 13_Ann_40_f. A few people may share a name, but not most.
+    groups = _alike(names, lambda name: " ".join(re.findall(r"[^\W\d_]{3,}", name)))
+    if len(groups) > 2 and len(groups) <= len(names) / 2:
+        return groups[0]
+    # Ann_front, Ann_side, Bo_front, Bo_side: nearly every start has every end.
+    groups = _alike(names, lambda name: re.split(r"[ _.-]", name)[0])
+    ends = {re.sub(r"^[^ _.-]*", "", name) for name in names}
+    if len(groups) > 1 and len(ends) > 1 and len(names) >= 0.8 * len(groups) * len(ends):
+        return groups[0]
+    return []
 
 
 def _by_file_name(photos: Manifest) -> Manifest:
-    """Each `Name.jpg` as a person. `id_1` and `id_2` are two, but beside `Bo`, `Ann_1` and `Ann_2` may be one."""
+    """Each `Name.jpg` as a person."""
     manifest = Manifest.from_rows(((text.stem(path), path) for path in photos.iter_paths()), photos.root)
-    stems = Counter(_NUMBERED.sub("", name) for name in manifest.names)
-    stem, count = stems.most_common(1)[0]
-    if count > 1 and (len(stems) > 1 or stem in manifest.names):
-        alike = [name for name in manifest.names if _NUMBERED.sub("", name) == stem]
-        raise UserError(
-            f"In {photos.root}, {some(alike)} may be one person or several. "
-            "Put each person's photos in a folder of their own, or give a manifest."
-        )
+    if "" in manifest.names:
+        raise UserError(f"{photos.root} has a photo whose name is blank. Name it after its person.")
+    alike = _perhaps_one_person(manifest.names)
+    if alike:
+        raise UserError(f"In {photos.root}, {some(alike)} may be one person or several. {_GIVE_FOLDERS}")
     return manifest
 
 
@@ -105,35 +94,122 @@ def _check_no_groups(manifest: Manifest) -> None:
     if len(splits) > 1 and len(people) <= len(splits) + 1:  # perhaps with val or dev, which are names too
         raise UserError(
             f"{manifest.root} has {some(people)} as identities, which look like the parts of a split. "
-            "Put each person's photos in a folder of their own, or give a manifest."
+            "Give one of them, or a manifest."
         )
 
 
-def read_folder(folder: Path, *, unlabelled: bool, flat: bool, any_layout: bool) -> Manifest:
-    """The arguments are `open_source`'s."""
+def _check_has_people(manifest: Manifest) -> None:
+    people = [name for name in manifest.names if name]
+    if not people:
+        raise UserError(f"{manifest.root} holds images but no identity folders. {_GIVE_FOLDERS}")
+    if len(people) == 1 and len({os.path.dirname(path) for path in manifest.iter_paths()} - {""}) > 2:
+        raise UserError(
+            f"{manifest.root} has a single identity, {people[0]}, made of several folders. If those are people, give "
+            "the folder that holds them. If they are one person's albums, give a manifest."
+        )
+    nobody = [name for name in people if name.casefold() in _NO_PERSON or _SPLIT.fullmatch(name.casefold())]
+    if len(nobody) > len(people) / 3:
+        raise UserError(f"{manifest.root} has {some(nobody)} as an identity, which is nobody's name. {_GIVE_FOLDERS}")
+
+
+def unlisted(listed: Manifest, images: Iterator[str], folder: Path) -> Iterator[str]:
+    """Those of a folder's `images` that a manifest does not list. It compares hashes, as there may be millions."""
+
+    def place(root: str, path: str) -> int:
+        return hash(unicodedata.normalize("NFC", os.path.normpath(os.path.join(root, path))))
+
+    root, here = str(listed.root.resolve()), str(folder.resolve())
+    places = np.sort(np.fromiter((place(root, path) for path in listed.iter_paths()), np.int64, len(listed)))
+    for path in images:
+        wanted = place(here, path)
+        if places[min(places.searchsorted(wanted), len(places) - 1)] != wanted:
+            yield path
+
+
+def _read_metadata(table: Path, found: Manifest, identity_column: str | None, left_out: LeftOut) -> Manifest:
+    """Hugging Face's image folder."""
+    note(f"reading the identities in {table}")
+    listed = without_repeats(read_manifest(table, identity_column=identity_column), table)
+    for path in unlisted(listed, found.iter_paths(), found.root):
+        left_out.add(path, f"not in {table.name}")
+    start = os.path.relpath(table.parent, found.root)
+    return Manifest.from_rows(((name, os.path.normpath(os.path.join(start, path))) for name, path in listed.rows()), found.root)
+
+
+def _images_in(folder: Path, home: Path, used: Collection[str], left_out: LeftOut, tables: list[str]) -> Iterator[str]:
+    """The paths from `home` of the images there. All else in `folder` is `left_out`, and may be one of the `tables`."""
+    prefix = "" if home == folder else f"{home.relative_to(folder)}/"
+    for path, reason in walk(folder, used):
+        if reason is None and path.startswith(prefix):
+            yield path.removeprefix(prefix)
+            continue
+        left_out.add(path, reason or f"not in {prefix}")
+        if reason == NO_IMAGE and path.lower().endswith(label_files.SUFFIXES) and (folder / path).is_file():
+            tables.append(path)
+
+
+def _read_cfp(folder: Path, data: Path, left_out: LeftOut) -> Manifest:
+    names = cfp.names_by_number(data)
+    used = [os.path.relpath(data / name, folder) for name in cfp.OWN_FILES]
+    rows = []
+    for path in _images_in(folder, data / "Images", used, left_out, []):
+        number = path.partition("/")[0] if "/" in path else ""
+        name = names.get(int(number), number) if number.isdecimal() else number
+        rows.append((name, os.path.relpath(data / "Images" / path, folder)))
+    return Manifest.from_rows(rows, folder)
+
+
+def _without_loose(manifest: Manifest, left_out: LeftOut) -> Manifest:
+    if "" not in manifest.names:
+        return manifest
+    loose = manifest.labels == manifest.names.index("")
+    for path in manifest.paths_at(np.flatnonzero(loose)).to_pylist():
+        left_out.add(path, "in no identity's folder")
+    return manifest.take(np.flatnonzero(~loose))
+
+
+def _note_merged(folder: Path) -> None:
+    for same in _alike([entry.name for entry in visible(folder) if entry.is_dir()], canonical_name):
+        if len(same) > 1:
+            note(f"{folder}: the folders {' and '.join(map(ascii, same))} are one identity")
+
+
+def read_folder(
+    folder: Path,
+    used: Collection[str],
+    left_out: LeftOut,
+    *,
+    identity_column: str | None,
+    unlabelled: bool,
+    flat: bool,
+    any_layout: bool,
+) -> Manifest:
+    """`used` has the files in it that the caller reads. The keyword arguments are `open_source`'s."""
+    tables: list[str] = []
     cfp_data = cfp.data_folder(folder)
     if cfp_data:
-        manifest = _read_cfp(folder, cfp_data)
+        manifest = _read_cfp(folder, cfp_data, left_out)
     else:
-        folder = folder / "images" if _wraps_images(folder) else folder
-        rows = ((path.partition("/")[0] if "/" in path else "", path) for path in walk_images(folder))
-        manifest = Manifest.from_rows(rows, folder)
+        home = folder / "images" if _wraps_images(folder) else folder
+        paths = _images_in(folder, home, used, left_out, tables)
+        manifest = Manifest.from_rows(((path.partition("/")[0] if "/" in path else "", path) for path in paths), home)
     if not len(manifest):
+        left_out.report(folder)
         raise UserError(f"{folder} holds no images ({' '.join(text.IMAGE_SUFFIXES)}). Check the path.")
-    if flat and manifest.names == [""]:
-        return _by_file_name(manifest)
+
+    people = set(manifest.names) - {""}
+    metadata = [table for table in tables if os.path.basename(table) == "metadata.csv"]
+    if len(metadata) == 1 and (identity_column or (len(people) < 2 and has_manifest_header(folder / metadata[0]))):
+        left_out.remove(metadata[0], NO_IMAGE)
+        return _read_metadata(folder / metadata[0], manifest, identity_column, left_out)
     if not (any_layout or cfp_data):
         _check_no_groups(manifest)
-    people = [name for name in manifest.names if name]
-    if not unlabelled and len(people) == 1 and len({os.path.dirname(p) for p in manifest.iter_paths()} - {""}) > 2:
-        raise UserError(
-            f"{folder} has a single identity, {people[0]}, made of several folders. If those are people, give the "
-            "folder that holds them. If they are one person's albums, give a manifest."
-        )
-    if unlabelled or "" not in manifest.names:
+        if people or not unlabelled:
+            label_files.check_no_other_labels(manifest, folder, tables)
+    if flat and not people:
+        return _by_file_name(manifest)
+    _note_merged(manifest.root)
+    if unlabelled:
         return manifest
-    if len(manifest.names) == 1:
-        raise UserError(f"{folder} holds images but no identity folders. Put each person's in a folder of their own.")
-    loose = manifest.labels == manifest.names.index("")
-    note(f"{folder}: left out, as they lie in no identity's folder: {some(manifest.paths_at(np.flatnonzero(loose)))}")
-    return manifest.take(np.flatnonzero(~loose))
+    _check_has_people(manifest)
+    return _without_loose(manifest, left_out)

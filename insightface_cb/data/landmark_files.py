@@ -35,7 +35,7 @@ def read_landmarks(path: Path) -> tuple[list[str], np.ndarray, np.ndarray]:
         if len(values) not in (10, 11, 14):
             raise ValueError(f"it has {len(values)} numbers")
         # Eleven numbers are RFW's label and then the points, or IJB-C's points and then a score.
-        return text.canonical_path(" ".join(fields[:named])), values[4:] if len(values) == 14 else values
+        return text.canonical_path(text.unshield(" ".join(fields[:named]))), values[4:] if len(values) == 14 else values
 
     expected = "an image name and ten coordinates, perhaps with a box, a label or a score"
     names, flat, widths = list[str](), np.empty((1024, 11), np.float32), set()

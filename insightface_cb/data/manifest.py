@@ -1,9 +1,8 @@
 """The manifest: an identity and a location for each image, held as arrays so that 20 million rows are cheap."""
 
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
@@ -18,10 +17,12 @@ from insightface_cb.system.progress import note
 
 _CHUNK = 1 << 14
 _BLOCK = 1 << 20  # paths that are gathered at once
-_MAY_BE_IDENTITY = re.compile(
-    r"(identity|person|subject|class|label|user|employee|student|member|customer|celeb|celebrity)"
-    r"(id|idx|index|name|label|no|number)?|(full|last|family|sur)?name|[pu]?id"
-)
+_WHO: tuple[str, ...] = ("identity", "person", "subject", "class", "label", "user", "employee", "student", "member", "customer")
+_WHO += ("celeb", "celebrity")
+_KINDS = ("", "id", "idx", "index", "name", "label", "no", "number")
+# The columns that may say who is who, best first.
+_IDENTITY = (*text.IDENTITY, *map("".join, product(_WHO, _KINDS)), "fullname", "pid", "uid")
+_RIVALS = (*_IDENTITY, "lastname", "familyname", "surname")
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,18 @@ def _locates_image(path: str) -> bool:
     return text.is_image(path) or ".rec#" in path
 
 
+def _names_an_identity(header: Sequence[str]) -> bool:
+    """Beside the paths there may as well be a gender or a split."""
+    return any(text.column_key(name) in _IDENTITY for name in header)
+
+
+def has_manifest_header(path: Path) -> bool:
+    try:
+        return text.has_header(path, [_IDENTITY, text.PATH])
+    except UserError:  # not text
+        return False
+
+
 def _identity_columns(path: Path, identity_column: str | None) -> list[str]:
     """The header's names for the column that says who is who, and then for any other that may say so."""
     if identity_column is not None:
@@ -140,7 +153,7 @@ def _identity_columns(path: Path, identity_column: str | None) -> list[str]:
             has = f"It has {', '.join(layout.header)}" if layout else "It has no header with a `path` column"
             raise UserError(f"{path} has no column for {option('identity_column', identity_column)}. {has}.")
         return [identity_column]
-    layout = text.find_header(path, [text.IDENTITY, text.PATH])
+    layout = text.find_header(path, [_IDENTITY, text.PATH])
     if layout is None:
         return []
     best = layout.header[layout.positions[0]]
@@ -149,7 +162,7 @@ def _identity_columns(path: Path, identity_column: str | None) -> list[str]:
         raise UserError(f"{path} has two columns called {best}. Rename one.")
     if text.column_key(best) == "identity":
         return [best]
-    rivals = {key: name for key, name in zip(keys, layout.header, strict=True) if _MAY_BE_IDENTITY.fullmatch(key)}
+    rivals = {key: name for key, name in zip(keys, layout.header, strict=True) if key in _RIVALS}
     return [best, *(name for name in rivals.values() if name != best)]
 
 
@@ -196,9 +209,10 @@ def read_manifest(path: Path, *, complete: bool = True, identity_column: str | N
 
     names = _identity_columns(path, identity_column)
     candidates: list[tuple[str, ...]] = [(text.column_key(name),) for name in names]
-    identity, *rivals = candidates or [text.IDENTITY]
+    identity, *rivals = candidates or [_IDENTITY]
     expected = f"the columns identity and path, or {option('identity_column')} to name another"
-    rows = text.read_rows(path, expected, parse, [identity, text.PATH, *rivals], headless=headless)
+    columns = [identity, text.PATH, *rivals]
+    rows = text.read_rows(path, expected, parse, columns, headless=headless, other_header=_names_an_identity)
     pairs = _agreeing(rows, names, path) if rivals else ((row[0], row[1]) for row in rows)
     meta = read_record(path.with_name("meta.json"), newest=2) if path.name == "manifest.csv" else {}  # a gallery has 2
     manifest = Manifest.from_rows(pairs, Path(meta.get("root") or path.parent))

@@ -53,6 +53,15 @@ def _containers(manifest: Manifest, pattern: str, among: np.ndarray) -> tuple[li
     return list(names), indices, keys
 
 
+def _in_shards(manifest: Manifest, among: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """`_containers` for shards. A folder or a photo may be called `a.tar#1` too."""
+    shards, shard_of, _ = _containers(manifest, _IN_SHARD, among)
+    absent = [index for index, shard in enumerate(shards) if not os.path.isfile(manifest.root / shard)]
+    if absent:
+        shards, shard_of, _ = _containers(manifest, _IN_SHARD, among & ~np.isin(shard_of, absent))
+    return shards, shard_of
+
+
 class ImageReader:
     """Reads row after row, in any order and from any thread."""
 
@@ -65,7 +74,7 @@ class ImageReader:
         for index, pack in enumerate(self.packs):
             mine = self._pack_of == index
             self._offsets[mine] = pack.offsets_of(self._keys[mine])
-        self.shards, self.shard_of, _ = _containers(manifest, _IN_SHARD, among=contained & (self._pack_of < 0))
+        self.shards, self.shard_of = _in_shards(manifest, among=contained & (self._pack_of < 0))
         self._loose = (self._pack_of < 0) & (self.shard_of < 0)
 
     def in_pack(self, rows: np.ndarray | int) -> bool:

@@ -1,5 +1,6 @@
 """SOURCE -> manifest: a folder of identity folders, a manifest, a `.lst`, a RecordIO pack or WebDataset shards."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,14 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from insightface_cb.data import cfp, splitting
-from insightface_cb.data.folders import folders_with_images, read_folder, visible, walk_images
+from insightface_cb.data.contents import NO_IMAGE, LeftOut, visible, walk, walk_images
+from insightface_cb.data.folders import read_folder, unlisted
+from insightface_cb.data.label_files import people_beside_pack
 from insightface_cb.data.landmark_files import as_points, with_landmarks
 from insightface_cb.data.manifest import Manifest, read_manifest, without_repeats
 from insightface_cb.data.paths import with_root
 from insightface_cb.errors import UserError, some
 from insightface_cb.formats import text, webdataset
 from insightface_cb.formats.packs import read_labels
-from insightface_cb.system.files import AnyPath, as_path, read_record
+from insightface_cb.system.files import MARKER, AnyPath, as_path, read_record
 from insightface_cb.system.progress import Progress, note
 
 
@@ -45,20 +48,31 @@ def open_source(
     path = as_path(path)
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a folder of identity folders, a pack, a .lst or a manifest.")
+    left_out = LeftOut()
+    used = _read_elsewhere(path, as_path(landmarks) if landmarks else None)
     record_file = find_pack(path)
     shards = [] if record_file else _find_shards(path)
     if record_file:
+        manifest, listing = _read_pack(record_file, as_path(cache) if cache else None)
         if path.is_dir() and not read_record(path / "meta.json", "pack"):
-            _check_alone(record_file, "pack")
-        manifest = _read_pack(record_file, as_path(cache) if cache else None)
+            files = [record_file, record_file.with_suffix(".idx"), path / "property", *path.glob("*.bin"), listing]
+            _check_alone(record_file, "pack", {*used, *(file.name for file in files)}, left_out)
     elif shards:
-        manifest = _read_shards(shards)
+        if path.is_dir():
+            _check_alone(shards[0], "shard", {*used, *(shard.name for shard in shards)}, left_out)
+        manifest = _read_shards(shards, left_out)
     elif path.is_dir() and not (path / "manifest.csv").is_file():
-        manifest = read_folder(path, unlabelled=unlabelled, flat=flat, any_layout=any_layout)
+        manifest = read_folder(
+            path, used, left_out, identity_column=identity_column, unlabelled=unlabelled, flat=flat, any_layout=any_layout
+        )
     elif path.is_file() and text.is_image(path.name):
         manifest = _read_photo(path, unlabelled, flat)
     else:
         manifest = with_root(_read_listing(path, unlabelled, identity_column), as_path(root) if root else None)
+        if path.is_dir():
+            for image in unlisted(manifest, _images_beside_manifest(path, used, left_out), path):
+                left_out.add(image, "not in manifest.csv")
+    left_out.report(path)
     if landmarks:
         return with_landmarks(manifest, as_path(landmarks))
     if not record_file and (path / "landmark.tsv").is_file():  # BUPT-CBFace as published
@@ -66,6 +80,22 @@ def open_source(
     if path.is_file():
         manifest = splitting.with_stored_landmarks(manifest, path)
     return cfp.with_fiducials(manifest)
+
+
+def _read_elsewhere(folder: Path, landmarks: Path | None) -> set[str]:
+    """The files in a source's folder that are used without being images, or that we wrote to describe it."""
+    used = {"manifest.csv", os.path.relpath(landmarks, folder) if landmarks else "landmark.tsv"}
+    if (folder / MARKER).is_file():
+        used |= {"failed.csv", "meta.json"}
+    return used
+
+
+def _images_beside_manifest(folder: Path, used: set[str], left_out: LeftOut) -> Iterator[str]:
+    for path, reason in walk(folder, used):
+        if reason is None:
+            yield path
+        elif not path.lower().endswith(webdataset.SUFFIXES):  # it may list their images
+            left_out.add(path, reason)
 
 
 def _read_photo(path: Path, unlabelled: bool, flat: bool) -> Manifest:
@@ -96,7 +126,8 @@ def find_pack(path: Path) -> Path | None:
     return found[0] if found else None
 
 
-def _read_pack(path: Path, cache: Path | None) -> Manifest:
+def _read_pack(path: Path, cache: Path | None) -> tuple[Manifest, Path]:
+    """Its images, and the file that says who they show."""
     keys, labels = read_labels(path, cache)
     present, compact = np.unique(labels, return_inverse=True)
     names = [str(label) for label in present]
@@ -110,7 +141,12 @@ def _read_pack(path: Path, cache: Path | None) -> Manifest:
         names = [meta["names"][label] for label in present]
     prefix, glue = pa.scalar(f"{path.name}#", pa.large_string()), pa.scalar("", pa.large_string())
     paths = pc.binary_join_element_wise(prefix, pa.array(keys).cast(pa.large_string()), glue)
-    return Manifest(names, compact.astype(np.int32), pa.chunked_array([paths]), path.parent)
+    beside = people_beside_pack(path, keys) if len(names) == 1 and len(keys) > 1 and not meta else None
+    if beside is None:
+        return Manifest(names, compact.astype(np.int32), pa.chunked_array([paths]), path.parent), path
+    listing, people = beside
+    note(f"reading the identities in {listing}, as all records of {path.name} have one label")
+    return Manifest.from_rows(zip(people, paths.to_pylist(), strict=True), path.parent), listing
 
 
 def _find_shards(path: Path) -> list[Path]:
@@ -121,26 +157,26 @@ def _find_shards(path: Path) -> list[Path]:
     shards = list(filter(webdataset.is_shard, shards))
     if not shards or (path / "manifest.csv").is_file():
         return []
-    if webdataset.has_classes(shards[0]):
-        _check_alone(shards[0], "shard")
-        return shards
-    return [] if any(walk_images(path)) else shards
+    return shards if webdataset.has_classes(shards[0]) or not any(walk_images(path)) else []
 
 
-def _check_alone(file: Path, kind: str) -> None:
-    beside = next(folders_with_images(file.parent), None)
-    if beside:
-        raise UserError(
-            f"{file.parent} holds both a {kind}, {file.name}, and folders of images, such as {beside}. To read the "
-            f"{kind}, give {file}. To read the folders, move it out of there."
-        )
+def _check_alone(file: Path, kind: str, used: set[str], left_out: LeftOut) -> None:
+    """Account for what else lies in the folder of a pack or a shard."""
+    for path, reason in walk(file.parent, used):
+        if reason is None and "/" in path:
+            raise UserError(
+                f"{file.parent} holds both a {kind}, {file.name}, and folders of images, such as "
+                f"{path.partition('/')[0]}. To read the {kind}, give {file}. To read the folders, move it out of there."
+            )
+        left_out.add(path, f"beside the {kind}")
 
 
-def _read_shards(shards: list[Path]) -> Manifest:
+def _read_shards(shards: list[Path], left_out: LeftOut) -> Manifest:
     def rows() -> Iterator[tuple[str, str]]:
         progress = Progress("listing shards", len(shards), unit="shards")
         for shard in shards:
-            yield from ((label, f"{shard.name}#{member}") for label, member in webdataset.samples(shard))
+            for label, member in webdataset.samples(shard, lambda name: left_out.add(name, NO_IMAGE)):
+                yield label, f"{shard.name}#{member}"
             progress.advance(1)
 
     twins = [shard for shard in shards if shard.suffix == ".gz" and shard.with_suffix("") in shards]

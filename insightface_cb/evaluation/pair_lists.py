@@ -2,15 +2,17 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from insightface_cb.data import cfp, splitting
+from insightface_cb.data.names import canonical_name
 from insightface_cb.errors import UserError, some
 from insightface_cb.formats import text
 from insightface_cb.system.files import read_record
@@ -18,8 +20,11 @@ from insightface_cb.system.files import read_record
 _EXPECTED = (
     "`image1 image2 same`, LFW's `name i j` and `name1 i name2 j`, or `image tag` or `person/image` on two lines"
 )
-_FLAGS = {**dict.fromkeys(("true", "same", "yes"), True), **dict.fromkeys(("false", "different", "no"), False)}
-_COLUMNS = [("image1", "path1", "file1"), ("image2", "path2", "file2"), ("same", "issame", "label", "match")]
+_ANSWERS = {"true": True, "yes": True, "false": False, "no": False}
+_IMAGE_COLUMNS = [tuple(f"{word}{side}" for word in text.PATH for side in sides) for sides in ("1a", "2b")]
+_SAME = ("same", "issame", "label", "match", "ismatch", "sameperson", "issameperson", "sameidentity", "genuine", "mated")
+_DIFFERENT = ("different", "isdifferent", "diff", "differentperson", "notsame", "mismatch", "impostor", "imposter")
+_COLUMNS = [*_IMAGE_COLUMNS, (*_SAME, *_DIFFERENT)]
 
 
 @dataclass(frozen=True)
@@ -63,16 +68,20 @@ class PairList:
 
 def _person(image: str) -> str:
     *folders, name = image.split("/")
-    return folders[-1] if folders else re.sub(r"_\d+$", "", name)
+    return canonical_name(folders[-1] if folders else re.sub(r"_\d+$", "", name))
 
 
-def _flag(field: str) -> bool:
-    if field.lower() in _FLAGS:
-        return _FLAGS[field.lower()]
+def _flag(field: str, *, yes_is_same: bool = True) -> bool:
+    """Whether the field says that a pair shows one person."""
+    word = field.lower()
+    if word in ("same", "different"):
+        return word == "same"
+    if word in _ANSWERS:
+        return _ANSWERS[word] == yes_is_same
     with suppress(ValueError):
         if text.integer(field) <= 1:
-            return text.integer(field) == 1
-    raise ValueError(f"{field!r} is neither 1 for the same person nor 0 for different ones")
+            return bool(text.integer(field)) == yes_is_same
+    raise ValueError(f"{field!r} is neither 1 nor 0")
 
 
 @dataclass(frozen=True)
@@ -84,13 +93,13 @@ class _Line:
     announced: int = 0  # pairs
 
 
-def _parse_columns(fields: list[str]) -> _Line:
+def _parse_columns(fields: list[str], *, yes_is_same: bool = True) -> _Line:
     """`image1 image2 same`"""
     first, second, flag = map(text.unshield, fields)
     for image in (first, second):
         if not text.is_image(image):
             raise ValueError(f"{image!r} is not the name of an image file")
-    return _Line((text.stem(first), text.stem(second)), _flag(flag))
+    return _Line((text.stem(first), text.stem(second)), _flag(flag, yes_is_same=yes_is_same))
 
 
 def _parse(fields: list[str]) -> _Line:
@@ -110,8 +119,26 @@ def _parse(fields: list[str]) -> _Line:
     return _Line(tuple(f"{name}/{name}_{text.integer(number):04d}" for name, number in members), same)
 
 
+def _ends_with_same(header: Sequence[str]) -> bool:
+    """After two images, a column of another name may as well hold a distance."""
+    return len(header) != 3 or text.column_key(header[-1]) in _SAME or text.column_key(header[0]) in text.IDENTITY
+
+
 def _lines(path: Path) -> Iterator[_Line]:
-    return text.read_rows(path, _EXPECTED, _parse_columns, _COLUMNS, headless=_parse)
+    layout = text.find_header(path, _COLUMNS)
+    yes_is_same = layout is None or text.column_key(layout.header[layout.positions[2]]) in _SAME
+    parse = partial(_parse_columns, yes_is_same=yes_is_same)
+    return text.read_rows(path, _EXPECTED, parse, _COLUMNS, headless=_parse, other_header=_ends_with_same)
+
+
+def _check_not_inverted(listed: PairList) -> None:
+    """Lists for a contrastive loss have 0 for the same person, under any header."""
+    one_person = np.array(listed.people[::2]) == np.array(listed.people[1::2])
+    if one_person.any() and not one_person.all() and (one_person != listed.same).mean() > 0.9:
+        raise UserError(
+            f"{listed.source} calls the pairs within a folder different people, and the others the same. "
+            "Swap its 1 and 0 or, if 1 means different people, give it the header image1,image2,different."
+        )
 
 
 def read_pair_list(path: Path) -> PairList:
@@ -137,7 +164,9 @@ def read_pair_list(path: Path) -> PairList:
             f"{path} has {len(same):,} pairs, but its first line announces {announced:,}. "
             "Restore the list or, if you cut it on purpose, remove that line."
         )
-    return PairList(path, images, list(map(_person, images)), np.array(same, bool))
+    listed = PairList(path, images, list(map(_person, images)), np.array(same, bool))
+    _check_not_inverted(listed)
+    return listed
 
 
 def _first_images(path: Path) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """The one reader of the text files that people type or save from spreadsheets, and the one CSV writer.
 
-A file may have blank lines, `#` comments, a title, a header or none, and any usual separator. Two rules keep the reader
-from guessing: it never skips a line that could be a row, and it never chooses between two readings.
+A file may have blank lines, `#` comments, a title, a header or none, and any usual separator. Every other line is a row
+or an error. A line that is taken for a title is reported, and we never choose between two readings.
 """
 
 import csv
@@ -14,39 +14,46 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from insightface_cb.errors import UserError
+from insightface_cb.errors import UserError, some
 from insightface_cb.system.files import atomic_file
+from insightface_cb.system.progress import note
 
 T = TypeVar("T")
 Columns = Sequence[Sequence[str]]  # for each column, the header names that it goes by, best first
 Parse = Callable[[list[str]], T]  # raises ValueError for fields that are no row, and keeps no state
 
-IMAGE_SUFFIXES: tuple[str, ...] = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".jpe",
-    ".png",
-    ".bmp",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".pgm",
-    ".ppm",
-)
-IMAGE_SUFFIXES += (".heic", ".heif")
+_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".jpe")
+IMAGE_SUFFIXES = (*_JPEG_SUFFIXES, ".png", ".bmp", ".webp", ".tif", ".tiff", ".pgm", ".ppm", ".heic", ".heif")
 _PHOTO_SUFFIXES = (*IMAGE_SUFFIXES, ".avif", ".gif", ".jp2", ".jxl")  # we cannot read these, and list them as failed
+_HOUSEKEEPING = re.compile(
+    r"""
+    @eaDir | @tmp | @Recycle | @Recently-Snapshot | \.?@__thumb | \#recycle | [\#~.]snapshots?  # network drives
+    | \$RECYCLE\.BIN | RECYCLER | System\ Volume\ Information | (eh)?thumbs\.db | desktop\.ini  # Windows
+    | ~\$.* | .*:Zone\.Identifier
+    | __MACOSX | \._.* | \.DS_Store | \.AppleDouble | \.Spotlight-V100 | \.fseventsd | Icon\r  # macOS
+    | Network\ Trash\ Folder | \.?Temporary\ ?Items
+    | lost\+found | \.Trash(es|-\d+)? | \.thumbnails | \.directory | \.cache  # Linux
+    | \.git\w* | \.svn | \.dvc | \.ipynb_checkpoints | __pycache__ | \.picasa\.ini | \.stfolder  # programs
+    | \.insightface_cb\.json | \..*\.(lock|partial)
+    """,
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
+)
 IDENTITY: tuple[str, ...] = ("identity", "person", "subject", "label", "class", "name", "identityname", "classid", "id")
 IDENTITY += ("identityid", "personid", "subjectid", "personname", "classname")
-PATH = ("path", "imagepath", "filepath", "file", "filename", "image")
+PATH: tuple[str, ...] = ("path", "imagepath", "filepath", "file", "filename", "image")
+PATH += ("imagename", "imagefile", "imgpath", "img", "photo", "picture")
 SEPARATORS = "\t;|,"  # those that names are least likely to hold come first
+_BLANK = " \t\n,;|"
 MAX_LINE = 1 << 16
 _WHOLE = re.compile(r"\d+[.,](0{1,2}|0{4,})|\d([.,]\d+)?[eE][+-]?\d\d?")  # 1.000 may be one or a thousand
+_LIKE_A_PATH = re.compile(r"\w[/\\]\w|\w\.\w{2,5}$")
+_LIKE_A_NUMBER = re.compile(r"\b\d")
 _UNLISTABLE = {
     "\n\r\0": "a line break or a NUL, which a list of images cannot hold",
     "\\": "a backslash, which in a list of images separates folders",
@@ -56,6 +63,11 @@ _FORMULA = re.compile(r"'*(?:[=@\t\r]|[+-](?![\d.]+(?:e[+-]?\d+)?$))")
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(_PHOTO_SUFFIXES)
+
+
+def is_housekeeping(name: str) -> bool:
+    """Whether a file or folder of this name is a system's or a program's own, such as thumbnails or a waste bin."""
+    return bool(_HOUSEKEEPING.fullmatch(name))
 
 
 def mentions_image(line: str) -> bool:
@@ -193,11 +205,12 @@ def split(line: str, separator: str, below: Iterable[tuple[int, str]] | None = N
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     start: int  # the line of the first row
     separator: str
     header: Sequence[str] = ()
     positions: Sequence[int] = ()  # of the columns that were asked for
+    other_header: Sequence[str] = ()  # the line above the rows, if it is as wide but does not name those columns
 
     def arrange(self, fields: list[str], rest: bool = False) -> list[str]:
         """A row's fields in the order of the columns that were asked for, and with `rest` the others after them."""
@@ -210,20 +223,24 @@ class Layout:
         return wanted + others
 
 
-def _head(path: Path) -> dict[int, str]:
-    return dict(islice(((at, line) for at, line in lines(path) if line[0] != "#" and line.strip(" \t\n,;|")), 40))
+def first_lines(path: Path) -> dict[int, str]:
+    """By their numbers, without blank lines and comments."""
+    filled = ((at, line) for at, line in lines(path) if line[0] != "#" and line.strip(_BLANK))
+    return dict(islice(filled, 40))
 
 
-def find_header(path: Path, columns: Columns, *, spaces: bool = True) -> Layout | None:
+def find_header(path: Path, columns: Columns, *, spaces: bool = True) -> TableLayout | None:
     """The line that names all of `columns`. A title may name them too, so the line with most fields wins."""
-    head = list(_head(path).items()) if columns else []
+    head = list(first_lines(path).items()) if columns else []
     found = []
     for (at, line), (_, below) in zip(head, head[1:] + head[-1:], strict=True):
         for separator in SEPARATORS + " " if spaces and len(line.split()) == len(below.split()) else SEPARATORS:
             keys = [column_key(name) for name in split(line, separator)]
             positions = [next((keys.index(name) for name in column if name in keys), -1) for column in columns]
             if -1 not in positions and len(set(positions)) == len(positions):
-                found.append(Layout(at + 1, separator, split(line, separator), positions))
+                found.append(TableLayout(at + 1, separator, split(line, separator), positions))
+        if found and at == 1 and re.fullmatch(r"\w+(,\w+)+\n?", line):  # as we write it, and no title
+            break
     return min(found, key=lambda layout: (layout.separator == " ", -len(layout.header)), default=None)
 
 
@@ -238,30 +255,52 @@ def _reads(parse: Parse[object], fields: list[str]) -> bool:
     return False
 
 
-def _headless_layout(path: Path, parse: Parse[object], spaces: bool) -> Layout:
-    head = _head(path)
+def _separator(path: Path, rows: dict[int, str], readable: dict[str, list[int]]) -> str:
+    """What separates every row is the separator, even if the rows then have mistakes."""
+    in_all = [each for each in SEPARATORS if rows and all(len(split(row, each)) > 1 for row in rows.values())]
+    rivals = [each for each in in_all if len(readable[each]) == len(rows)]
+    if len(rivals) > 1 and "\t" not in rivals:
+        raise UserError(f"{path}, line {min(rows)}: the separator may be {rivals[0]!r} or {rivals[1]!r}. Add a header.")
+    without_numbers = [re.sub(r"(?<=\d),(?=\d)", "", row) for row in rows.values()]  # a comma may be part of one
+    certain = [each for each in in_all if all(each in row for row in without_numbers)]
+    return certain[0] if certain else max(readable, key=lambda each: len(readable[each]))
+
+
+def _holds_data(fields: list[str]) -> bool:
+    """Whether a line has a path, a number after its first field, or no word, unlike a title or a header."""
+    if any(map(_LIKE_A_PATH.search, fields)) or any(map(_LIKE_A_NUMBER.search, fields[1:])):
+        return True
+    return not re.search(r"[^\W\d]{2}", " ".join(fields))
+
+
+def _headless_layout(path: Path, parse: Parse[object], spaces: bool) -> TableLayout:
+    head = first_lines(path)
     separators = SEPARATORS + " " if spaces else SEPARATORS
     readable = {each: [at for at in head if _reads(parse, split(head[at], each))] for each in separators}
     with_images = [at for at in head if mentions_image(head[at])]
     start = min(chain(*readable.values(), with_images), default=min(head, default=1))
-    rows = [line for at, line in head.items() if at >= start]
-    parting = [each for each in SEPARATORS if rows and all(len(split(row, each)) > 1 for row in rows)]
-    rivals = [each for each in parting if len(readable[each]) == len(rows)]
-    if len(rivals) > 1 and "\t" not in rivals:
-        raise UserError(f"{path}, line {start}: the separator may be {rivals[0]!r} or {rivals[1]!r}. Add a header.")
-    # What parts every row is the separator, even if the rows then have mistakes. But a comma may be part of a number.
-    certain = [each for each in parting if all(each in re.sub(r"(?<=\d),(?=\d)", "", row) for row in rows)]
-    separator = certain[0] if certain else max(separators, key=lambda each: len(readable[each]))
+    separator = _separator(path, {at: line for at, line in head.items() if at >= start}, readable)
+    width = len(split(head.get(start, ""), separator))
+    other_header: list[str] = []
     for at in (at for at in head if at < start):
         fields = split(head[at], separator)
-        has_number = re.search(r"\b\d+\b", " ".join(fields[1:])) or not re.search(r"[^\W\d]{2}", head[at])
-        extra = len(fields) - len(split(rows[0], separator))
-        if has_number and (extra == 0 or (extra > 0 and separator != " ")):  # a damaged row, and no title
-            return Layout(at, separator)
-    return Layout(start, separator)
+        as_wide = len(fields) == width or (len(fields) > width and separator != " ")
+        if as_wide and _holds_data(fields):  # a damaged row, which will be named
+            return TableLayout(at, separator)
+        if as_wide and width > 1:
+            is_sentence = separator == "," and ", " in head[at] and ", " not in head[start]
+            other_header = [] if is_sentence else fields
+    return TableLayout(start, separator, other_header=other_header)
 
 
-def read_rows(
+def _check_other_header(layout: TableLayout, columns: Columns, fits: Callable[[Sequence[str]], bool]) -> None:
+    names = layout.other_header
+    known = any(column_key(name) in column for name in names for column in columns)
+    if (known or layout.separator != " ") and not fits(names):  # any title has spaces
+        raise ValueError(f"{', '.join(names)} is neither a row nor a header that we know. If a title, start it with #")
+
+
+def numbered_rows(
     path: Path,
     expected: str,
     parse: Parse[T],
@@ -270,10 +309,16 @@ def read_rows(
     spaces: bool = True,
     headless: Parse[T] | None = None,
     rest: bool = False,
-) -> Iterator[T]:
-    """Yield `parse(fields)` for each row. `expected` describes a row, and `spaces` lets spaces separate its fields.
+    other_header: Callable[[Sequence[str]], bool] | None = None,
+) -> Iterator[tuple[int, T]]:
+    """Yield each row's line number and `parse(fields)`.
 
-    Under a header that has `columns`, the fields are as `Layout.arrange` gives them. Without one, `headless` parses.
+    Args:
+        expected: describes a row, for messages.
+        columns: under a header that names these, the fields are as `TableLayout.arrange` gives them, with `rest`.
+        spaces: spaces may separate fields.
+        headless: parses the rows of a file without that header.
+        other_header: whether such rows still mean the same under a header with other names. By default they do.
     """
     layout = find_header(path, columns, spaces=spaces) or _headless_layout(path, headless or parse, spaces)
     chosen = parse if layout.header else headless or parse
@@ -288,31 +333,45 @@ def read_rows(
             return not re.match(r"#+\s", line) or (len(fields) > 1 and mentions_image(line))
         return mentions_image(line) or not headless or _reads(headless, fields)
 
+    titles = []
     numbered = lines(path)
     for at, line in numbered:
         try:
             if at >= layout.start and line[0] != "#":
                 fields = split(line, layout.separator, numbered)
                 if fields and fields != layout.header:
-                    yield chosen(layout.arrange(fields, rest))
+                    yield at, chosen(layout.arrange(fields, rest))
             elif could_be_row(line):
                 comment = "it may be a row or a comment. Put its first field in double quotes, or remove the line"
                 raise ValueError(comment if line[0] == "#" else "a row lies above the header. Move the header up")
+            elif line[0] != "#" and line.strip(_BLANK):
+                fields = split(line, layout.separator)
+                if other_header and fields == layout.other_header:
+                    _check_other_header(layout, columns, other_header)
+                if fields != layout.header:
+                    titles.append(f"line {at} ({line.strip(_BLANK)[:60]!r})")
         except ValueError as error:
             raise UserError(f"{path}, line {at}: {error}. Expected {expected}.") from None
+    if titles:
+        note(f"{path}: taken for a title or a header: {some(titles, 40)}")
+
+
+def read_rows(path: Path, expected: str, parse: Parse[T], columns: Columns = (), **options: Any) -> Iterator[T]:
+    """`numbered_rows` without the numbers."""
+    return map(itemgetter(1), numbered_rows(path, expected, parse, columns, **options))
 
 
 def read_integers(path: Path, expected: str, width: int) -> np.ndarray:
     """A table of `width` whole numbers a row. It reads IJB-C's 15 million pairs, or Glint360K's index, in seconds."""
-
-    def parse(fields: list[str]) -> list[int]:
-        return [integer(field) for field in exactly(fields, width)]
-
-    layout = _headless_layout(path, parse, spaces=True)
+    layout = _headless_layout(path, lambda fields: list(map(integer, exactly(fields, width))), spaces=True)
     delimiter = None if layout.separator == " " else layout.separator
-    with suppress(ValueError, OverflowError, Warning), warnings.catch_warnings():
-        warnings.simplefilter("error")  # NumPy 1 only warns when it cuts 1.5 to 1
-        table = np.loadtxt(path, np.int64, "#", delimiter, skiprows=layout.start - 1, ndmin=2, encoding="utf-8-sig")
-        if table.min() >= 0 and table.shape[1] == width:
-            return table
-    return np.fromiter(read_rows(path, expected, parse), np.dtype((np.int64, width)))  # copes, or names the line
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")  # NumPy 1 only warns when it cuts 1.5 to 1
+            warnings.filterwarnings("ignore", ".*no data")
+            table = np.loadtxt(path, np.int64, "#", delimiter, skiprows=layout.start - 1, ndmin=2, encoding="utf-8-sig")
+    except (ValueError, OverflowError, Warning) as error:
+        raise UserError(f"{path}: {str(error).partition(';')[0].rstrip('.')}. Expected {expected}.") from None
+    if len(table) and (table.shape[1] != width or table.min() < 0):
+        raise UserError(f"{path} has a negative number, or rows of other than {width}. Expected {expected}.")
+    return table.reshape(-1, width)
