@@ -28,7 +28,7 @@ class LeftOut:
     def remove(self, path: str, reason: str) -> None:
         """For a file that is used after all."""
         self._counts -= Counter([reason])
-        self._named[reason] = [named for named in self._named[reason] if named != path]
+        self._named[reason] = [named for named in self._named.get(reason, []) if named != path]
 
     def report(self, source: Path) -> None:
         for reason, count in self._counts.items():

@@ -98,6 +98,16 @@ def _check_no_groups(manifest: Manifest) -> None:
         )
 
 
+def _check_someones_name(manifest: Manifest) -> None:
+    """Among very few identities, `images` is a folder of everybody's, and so is `train` alone."""
+    people = [name for name in manifest.names if name]
+    if len(people) > 3:
+        return
+    for name in people:
+        if name.casefold() in _NO_PERSON or (len(people) == 1 and _SPLIT.fullmatch(name.casefold())):
+            raise UserError(f"{manifest.root} has {name} as an identity, which is nobody's name. {_GIVE_FOLDERS}")
+
+
 def _check_has_people(manifest: Manifest) -> None:
     people = [name for name in manifest.names if name]
     if not people:
@@ -107,9 +117,6 @@ def _check_has_people(manifest: Manifest) -> None:
             f"{manifest.root} has a single identity, {people[0]}, made of several folders. If those are people, give "
             "the folder that holds them. If they are one person's albums, give a manifest."
         )
-    nobody = [name for name in people if name.casefold() in _NO_PERSON or _SPLIT.fullmatch(name.casefold())]
-    if len(nobody) > len(people) / 3:
-        raise UserError(f"{manifest.root} has {some(nobody)} as an identity, which is nobody's name. {_GIVE_FOLDERS}")
 
 
 def unlisted(listed: Manifest, images: Iterator[str], folder: Path) -> Iterator[str]:
@@ -133,7 +140,8 @@ def _read_metadata(table: Path, found: Manifest, identity_column: str | None, le
     for path in unlisted(listed, found.iter_paths(), found.root):
         left_out.add(path, f"not in {table.name}")
     start = os.path.relpath(table.parent, found.root)
-    return Manifest.from_rows(((name, os.path.normpath(os.path.join(start, path))) for name, path in listed.rows()), found.root)
+    rows = ((name, os.path.normpath(os.path.join(start, path))) for name, path in listed.rows())
+    return Manifest.from_rows(rows, found.root)
 
 
 def _images_in(folder: Path, home: Path, used: Collection[str], left_out: LeftOut, tables: list[str]) -> Iterator[str]:
@@ -178,13 +186,13 @@ def read_folder(
     folder: Path,
     used: Collection[str],
     left_out: LeftOut,
-    *,
     identity_column: str | None,
+    *,
     unlabelled: bool,
     flat: bool,
     any_layout: bool,
 ) -> Manifest:
-    """`used` has the files in it that the caller reads. The keyword arguments are `open_source`'s."""
+    """`used` has the files in it that the caller reads. The last four arguments are `open_source`'s."""
     tables: list[str] = []
     cfp_data = cfp.data_folder(folder)
     if cfp_data:
@@ -212,4 +220,6 @@ def read_folder(
     if unlabelled:
         return manifest
     _check_has_people(manifest)
+    if not any_layout:
+        _check_someones_name(manifest)
     return _without_loose(manifest, left_out)

@@ -17,8 +17,8 @@ from insightface_cb.system.progress import note
 
 _CHUNK = 1 << 14
 _BLOCK = 1 << 20  # paths that are gathered at once
-_WHO: tuple[str, ...] = ("identity", "person", "subject", "class", "label", "user", "employee", "student", "member", "customer")
-_WHO += ("celeb", "celebrity")
+_WHO: tuple[str, ...] = ("identity", "person", "subject", "class", "label", "user", "employee", "student")
+_WHO += ("member", "customer", "celeb", "celebrity")
 _KINDS = ("", "id", "idx", "index", "name", "label", "no", "number")
 # The columns that may say who is who, best first.
 _IDENTITY = (*text.IDENTITY, *map("".join, product(_WHO, _KINDS)), "fullname", "pid", "uid")

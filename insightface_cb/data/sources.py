@@ -53,18 +53,14 @@ def open_source(
     record_file = find_pack(path)
     shards = [] if record_file else _find_shards(path)
     if record_file:
-        manifest, listing = _read_pack(record_file, as_path(cache) if cache else None)
-        if path.is_dir() and not read_record(path / "meta.json", "pack"):
-            files = [record_file, record_file.with_suffix(".idx"), path / "property", *path.glob("*.bin"), listing]
-            _check_alone(record_file, "pack", {*used, *(file.name for file in files)}, left_out)
+        manifest = _read_pack(path, record_file, as_path(cache) if cache else None, used, left_out)
     elif shards:
         if path.is_dir():
             _check_alone(shards[0], "shard", {*used, *(shard.name for shard in shards)}, left_out)
         manifest = _read_shards(shards, left_out)
     elif path.is_dir() and not (path / "manifest.csv").is_file():
-        manifest = read_folder(
-            path, used, left_out, identity_column=identity_column, unlabelled=unlabelled, flat=flat, any_layout=any_layout
-        )
+        options = {"unlabelled": unlabelled, "flat": flat, "any_layout": any_layout}
+        manifest = read_folder(path, used, left_out, identity_column, **options)
     elif path.is_file() and text.is_image(path.name):
         manifest = _read_photo(path, unlabelled, flat)
     else:
@@ -126,12 +122,14 @@ def find_pack(path: Path) -> Path | None:
     return found[0] if found else None
 
 
-def _read_pack(path: Path, cache: Path | None) -> tuple[Manifest, Path]:
-    """Its images, and the file that says who they show."""
+def _read_pack(source: Path, path: Path, cache: Path | None, used: set[str], left_out: LeftOut) -> Manifest:
+    meta = read_record(path.with_name("meta.json"), "pack") if path.name == "train.rec" else {}
+    if source.is_dir() and not meta:
+        files = [path, path.with_suffix(".idx"), *source.glob("*.bin")]  # InsightFace's test sets lie beside a pack
+        _check_alone(path, "pack", {*used, "property", *(file.name for file in files)}, left_out)
     keys, labels = read_labels(path, cache)
     present, compact = np.unique(labels, return_inverse=True)
     names = [str(label) for label in present]
-    meta = read_record(path.with_name("meta.json"), "pack") if path.name == "train.rec" else {}
     if meta:
         if meta["images"] != len(keys):
             raise UserError(
@@ -143,10 +141,11 @@ def _read_pack(path: Path, cache: Path | None) -> tuple[Manifest, Path]:
     paths = pc.binary_join_element_wise(prefix, pa.array(keys).cast(pa.large_string()), glue)
     beside = people_beside_pack(path, keys) if len(names) == 1 and len(keys) > 1 and not meta else None
     if beside is None:
-        return Manifest(names, compact.astype(np.int32), pa.chunked_array([paths]), path.parent), path
+        return Manifest(names, compact.astype(np.int32), pa.chunked_array([paths]), path.parent)
     listing, people = beside
+    left_out.remove(listing.name, "beside the pack")
     note(f"reading the identities in {listing}, as all records of {path.name} have one label")
-    return Manifest.from_rows(zip(people, paths.to_pylist(), strict=True), path.parent), listing
+    return Manifest.from_rows(zip(people, paths.to_pylist(), strict=True), path.parent)
 
 
 def _find_shards(path: Path) -> list[Path]:

@@ -22,7 +22,7 @@ _EXPECTED = (
 )
 _ANSWERS = {"true": True, "yes": True, "false": False, "no": False}
 _IMAGE_COLUMNS = [tuple(f"{word}{side}" for word in text.PATH for side in sides) for sides in ("1a", "2b")]
-_SAME = ("same", "issame", "label", "match", "ismatch", "sameperson", "issameperson", "sameidentity", "genuine", "mated")
+_SAME = ("same", "issame", "label", "match", "ismatch", "sameperson", "sameidentity", "genuine", "mated")
 _DIFFERENT = ("different", "isdifferent", "diff", "differentperson", "notsame", "mismatch", "impostor", "imposter")
 _COLUMNS = [*_IMAGE_COLUMNS, (*_SAME, *_DIFFERENT)]
 

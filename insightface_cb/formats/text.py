@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -263,7 +263,10 @@ def _separator(path: Path, rows: dict[int, str], readable: dict[str, list[int]])
         raise UserError(f"{path}, line {min(rows)}: the separator may be {rivals[0]!r} or {rivals[1]!r}. Add a header.")
     without_numbers = [re.sub(r"(?<=\d),(?=\d)", "", row) for row in rows.values()]  # a comma may be part of one
     certain = [each for each in in_all if all(each in row for row in without_numbers)]
-    return certain[0] if certain else max(readable, key=lambda each: len(readable[each]))
+    if certain:
+        return certain[0]
+    first = next(iter(rows.values()), "")
+    return max(readable, key=lambda each: (len(readable[each]), not readable[each] and each in first))
 
 
 def _holds_data(fields: list[str]) -> bool:

@@ -33,7 +33,7 @@ class _StrictMember(tarfile.TarInfo):
 
 
 class _Metered:
-    """A stream that gives only `allowed` more bytes: Python's reader would hold long names or sparse maps of any size."""
+    """A stream that gives only `allowed` more bytes. Python's reader would hold names and sparse maps of any size."""
 
     def __init__(self, stream: IO[bytes] | gzip.GzipFile) -> None:
         self.allowed = _MAX_HEADERS
@@ -111,7 +111,7 @@ def _groups(files: Iterable[_Member]) -> Iterator[list[_Member]]:
         if len(first) < 3:
             yield first
             continue
-        for _, group in groupby(chain(first, sharing), key=lambda member: member[0].rpartition(".")[0]):  # noqa: B031
+        for _, group in groupby(chain(first, sharing), key=lambda member: member[0].rpartition(".")[0]):
             yield list(islice(group, 3))
 
 
@@ -132,7 +132,7 @@ def samples(path: Path, left_out: Callable[[str], None]) -> Iterator[tuple[str, 
         if len(pictures) != 1 or len(classes) != 1 or not classes[0].isprintable() or not classes[0]:
             raise UserError(
                 f"{path}: {files[0][0]} is no part of a sample of one image and its class. In a WebDataset shard, "
-                "`a.jpg` lies next to `a.cls`, which holds its class. If this is an archive of folders, unpack it first."
+                "`a.jpg` lies next to `a.cls`, with its class. If this is an archive of folders, unpack it first."
             )
         if hash(pictures[0]) in seen:
             raise UserError(f"{path} holds {pictures[0]} twice. Give each sample a name of its own.")
