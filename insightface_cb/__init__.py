@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from insightface_cb.errors import Interrupted, UserError
     from insightface_cb.faces.detection import find_faces
     from insightface_cb.gallery import Gallery
-    from insightface_cb.models import open_model
+    from insightface_cb.models.embedder import open_model
     from insightface_cb.specs import Balanced, ModelSpec, RandomImages
 
 _NAMES = {
@@ -56,7 +56,7 @@ _NAMES = {
     "errors": ("Interrupted", "UserError"),
     "faces.detection": ("find_faces",),
     "gallery": ("Gallery",),
-    "models": ("open_model",),
+    "models.embedder": ("open_model",),
     "specs": ("Balanced", "ModelSpec", "RandomImages"),
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

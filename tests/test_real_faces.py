@@ -8,7 +8,6 @@ import pytest
 from engine_helpers import run_in_mxnet
 from helpers import rows_of
 
-from insightface_cb import models
 from insightface_cb.data.longtail import read_counts
 from insightface_cb.evaluation.ijbc import G1, G2, read_subjects
 from insightface_cb.evaluation.megaface import read_paths
@@ -16,6 +15,8 @@ from insightface_cb.evaluation.pair_lists import read_cfp, read_pair_list
 from insightface_cb.formats import images
 from insightface_cb.formats.binfile import read_bin
 from insightface_cb.metrics.verification import assign_folds
+from insightface_cb.models.checkpoints import model_files
+from insightface_cb.models.embedder import open_model
 
 
 def cosines(real, folder):
@@ -69,8 +70,8 @@ def test_a_real_checkpoint_runs_as_in_mxnet(real):
     encoded, same = read_bin(real / "protocols/small_lfw.bin")
     assert same.tolist() == [True] * 10
     crops, model = np.array([images.decode(data) for data in encoded]), real / "models/mobilefacenet/model,0"
-    in_mxnet = run_in_mxnet(*models.model_files(model), crops)
-    np.testing.assert_allclose(models.open_model(model, mirror=False)(crops), in_mxnet, atol=1e-4)
+    in_mxnet = run_in_mxnet(*model_files(model), crops)
+    np.testing.assert_allclose(open_model(model, mirror=False)(crops), in_mxnet, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["CALFW", "CPLFW"])

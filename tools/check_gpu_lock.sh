@@ -36,12 +36,12 @@ import re, subprocess, sys
 from pathlib import Path
 import numpy, onnxruntime
 from insightface_cb.faces.detection import detect
-from insightface_cb.models import open_model
-from insightface_cb.system import cuda11, devices, runtime
+from insightface_cb.models.embedder import open_model
+from insightface_cb.system import devices, hardware, runtime
 from insightface_cb.training.saving import save_untrained
 
 assert runtime.has_cuda_build() and devices.inference_device() == "cpu"
-cuda11.preload_cuda11()
+hardware.preload_cuda11()
 provider = Path(onnxruntime.__file__).parent / "capi" / "libonnxruntime_providers_cuda.so"
 needed = re.findall(r"NEEDED.*\[(lib(?:cu|nv).*)\]", subprocess.check_output(["readelf", "-d", provider], text=True))
 loaded = {Path(line.split()[-1]).name for line in open("/proc/self/maps") if "/nvidia/" in line}

@@ -7,7 +7,7 @@ from insightface_cb.specs import ModelSpec
 from insightface_cb.system.files import AnyPath
 
 if TYPE_CHECKING:
-    from insightface_cb.models import ModelLike
+    from insightface_cb.models.embedder import ModelLike
 
 SOURCE = "a folder of identity folders, a RecordIO pack, a .lst, a manifest or, for stats and pack, WebDataset shards"
 _MODEL = Option(

@@ -109,7 +109,7 @@ def audit(
     from insightface_cb.data.reader import sampled_files
     from insightface_cb.data.sources import open_source
     from insightface_cb.faces import detection
-    from insightface_cb.models import as_embedder
+    from insightface_cb.models.embedder import as_embedder
     from insightface_cb.models.embeddings import embed_source, is_embeddings
 
     source, out = as_path(source), as_path(out)

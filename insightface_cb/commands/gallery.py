@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from insightface_cb.gallery.faces import Box, FoundFaces
     from insightface_cb.gallery.gallery import Gallery
     from insightface_cb.gallery.storage.editing import GalleryState
-    from insightface_cb.models import ModelLike
+    from insightface_cb.models.embedder import ModelLike
     from insightface_cb.models.embeddings import Embedder, Embeddings
 
 GalleryFolder = Annotated[AnyPath, Option("the gallery's folder", PATH)]
@@ -47,7 +47,7 @@ class _BuildOptions(SamplingOptions, ManifestOptions):
 
 
 def _embedder(source: Path, model: "ModelLike | None") -> "Embedder":
-    from insightface_cb.models import as_embedder
+    from insightface_cb.models.embedder import as_embedder
 
     if not source.exists():
         raise UserError(f"{source} does not exist. Give an embeddings folder, or photos with {option('model')}.")
@@ -60,7 +60,7 @@ def _embedder(source: Path, model: "ModelLike | None") -> "Embedder":
 
 def _embeddings(source: Path, model: "ModelLike | None", reading: ManifestOptions, labelled: bool) -> "Embeddings":
     """A `model` beside embeddings says which one made them."""
-    from insightface_cb.models import as_embedder
+    from insightface_cb.models.embedder import as_embedder
     from insightface_cb.models.embeddings import read_embeddings
 
     embeddings = read_embeddings(source, labelled=labelled, **reading)

@@ -46,7 +46,7 @@ def embed(
     """
     from insightface_cb.data.sources import open_source
     from insightface_cb.faces import detection
-    from insightface_cb.models import as_embedder
+    from insightface_cb.models.embedder import as_embedder
     from insightface_cb.models.embeddings import embed_source
 
     source = as_path(source)
@@ -73,10 +73,10 @@ def export(
     out: Annotated[AnyPath, Option("the file to write", PATH, "OUT.onnx")],
 ) -> Exported:
     """Write a training folder or a checkpoint as an ONNX file that takes batches of 3×112×112 RGB in 0…255."""
-    from insightface_cb.formats.onnx_origin import ORIGIN, with_origin
-    from insightface_cb.models import open_model
+    from insightface_cb.formats.onnx_export import ORIGIN, with_origin
+    from insightface_cb.models.checkpoints import checkpoint_as_onnx, model_files, or_its_checkpoint
+    from insightface_cb.models.embedder import open_model
     from insightface_cb.models.graphs import is_onnx
-    from insightface_cb.models.locating import checkpoint_as_onnx, model_files, or_its_checkpoint
     from insightface_cb.training import history
 
     out = as_path(out)

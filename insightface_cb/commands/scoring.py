@@ -147,9 +147,9 @@ def verify(
     from insightface_cb.evaluation.groups import read_groups
     from insightface_cb.evaluation.pair_scores import VerifyResult, score_pairs
     from insightface_cb.evaluation.pairs import PairSet
-    from insightface_cb.models import as_embedder
+    from insightface_cb.models.checkpoints import or_its_checkpoint
+    from insightface_cb.models.embedder import as_embedder
     from insightface_cb.models.embeddings import read_embeddings
-    from insightface_cb.models.locating import or_its_checkpoint
 
     if (model is None) == (embeddings is None):
         raise UserError(f"Give either {option('model')} or {option('embeddings')}.")
@@ -222,7 +222,7 @@ def ijbc(folder: TestFolder, model: Model, *, store: StoreFolder = DEFAULT_STORE
     """IJB-C's 1:1 and 1:N protocols. The embeddings are kept in `store`, and an interrupted call resumes there."""
     from insightface_cb.evaluation.ijbc import Ijbc
     from insightface_cb.faces.detection import detect
-    from insightface_cb.models import as_embedder
+    from insightface_cb.models.embedder import as_embedder
     from insightface_cb.pipeline.store import Store
 
     test_set = Ijbc(as_path(folder))
@@ -257,7 +257,7 @@ def megaface(
     """MegaFace challenge 1."""
     from insightface_cb.evaluation.megaface import MegaFace
     from insightface_cb.faces.detection import detect
-    from insightface_cb.models import as_embedder
+    from insightface_cb.models.embedder import as_embedder
     from insightface_cb.pipeline.store import Store
 
     test_set = MegaFace(as_path(folder), cleaned=cleaned)
@@ -323,7 +323,7 @@ def _people(path: Path, embedder: "Embedder | None", by: str, reading: ManifestO
 
 
 def _from_one_model(first: "People", second: "People") -> bool:
-    from insightface_cb.models import same_model
+    from insightface_cb.system.digests import same_model
 
     if first.model and second.model and not same_model(first.model, second.model):
         return False
@@ -345,7 +345,7 @@ def overlap(
 ) -> OverlapResult:
     """The people of `first` who are in `second` too."""
     from insightface_cb.evaluation.overlap import have_names, shared_people
-    from insightface_cb.models import as_embedder
+    from insightface_cb.models.embedder import as_embedder
 
     if out:
         outputs.check_output(as_path(out), _MATCH_SIGNATURE)

@@ -58,7 +58,7 @@ class _Validator:
     devices: str | None
 
     def __call__(self, model: Path) -> dict[str, float]:
-        from insightface_cb.models import open_model
+        from insightface_cb.models.embedder import open_model
         from insightface_cb.system.devices import inference_device
 
         return self.validation(open_model(model, inference_device(self.devices)))
@@ -93,7 +93,7 @@ def _check_finished(request: "Request", source: "Manifest", folder: Path) -> Non
 
 def _start_from(pretrained: "Pretrained", model: AnyPath, job: "Job", devices: str | None) -> None:
     """The checkpoint of step 0, so that every worker and every resumption finds it."""
-    from insightface_cb.models import open_model
+    from insightface_cb.models.embedder import open_model
     from insightface_cb.models.fine_tuning import mean_embeddings
     from insightface_cb.system.devices import inference_device
     from insightface_cb.training import folder as runs

@@ -13,10 +13,9 @@ from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.reader import ImageReader
 from insightface_cb.errors import UserError
 from insightface_cb.faces import crop_check
-from insightface_cb.faces.alignment import warp
+from insightface_cb.faces.alignment import Face, warp
 from insightface_cb.faces.crop_check import Kind
 from insightface_cb.faces.detection import Detector
-from insightface_cb.faces.face import Face
 from insightface_cb.formats import images
 from insightface_cb.formats.images import BadImage
 from insightface_cb.formats.text import write_csv

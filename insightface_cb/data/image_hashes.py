@@ -20,9 +20,9 @@ from insightface_cb.data.shards import ShardReader
 from insightface_cb.faces.detection import Detector
 from insightface_cb.formats import images
 from insightface_cb.metrics.labels import rank_in_sorted, rows_by_label
+from insightface_cb.system.buffers import Spool
 from insightface_cb.system.hardware import cores
 from insightface_cb.system.progress import Progress
-from insightface_cb.system.spool import Spool
 from insightface_cb.system.threads import in_threads
 
 VERSION = 1  # of what a hash means

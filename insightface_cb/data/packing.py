@@ -19,9 +19,9 @@ from insightface_cb.faces.detection import Detector
 from insightface_cb.formats import images, recordio
 from insightface_cb.formats.recordio import Payload
 from insightface_cb.specs import CROP, Subset, key_of
+from insightface_cb.system.buffers import Spool
 from insightface_cb.system.files import write_record, write_text
 from insightface_cb.system.progress import Progress
-from insightface_cb.system.spool import Spool
 
 _CHUNK = 128  # images, which together fit the cache
 

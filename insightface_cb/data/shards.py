@@ -6,8 +6,8 @@ from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.reader import ImageReader
 from insightface_cb.errors import UserError
 from insightface_cb.formats import webdataset
+from insightface_cb.system.buffers import Spool
 from insightface_cb.system.progress import Progress
-from insightface_cb.system.spool import Spool
 
 
 class ShardReader(ImageReader):

@@ -1,4 +1,6 @@
-"""From five landmarks to an aligned 112×112 crop."""
+"""A face's five landmarks, and its aligned 112×112 crop."""
+
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
@@ -58,3 +60,16 @@ def warp(photo: np.ndarray, points: np.ndarray) -> np.ndarray:
         photo = cv2.resize(photo, size.tolist(), interpolation=cv2.INTER_AREA)
         matrix = similarity((points + 0.5) * size / [width, height] - 0.5)
     return cv2.warpAffine(photo, matrix, (CROP, CROP), flags=cv2.INTER_LINEAR, borderValue=(0, 0, 0))
+
+
+@dataclass(frozen=True, eq=False)
+class Face:
+    """Positions are in the pixels of the photo as it was given, also where the face lies on its side."""
+
+    box: tuple[float, float, float, float]  # left, top, right, bottom
+    landmarks: np.ndarray  # (5, 2): x and y of the eyes, the nose and the corners of the mouth
+    score: float  # the detector's confidence, 0…1
+
+    def crop(self, photo: np.ndarray) -> np.ndarray:
+        """The aligned (112, 112, 3) crop that a model takes."""
+        return warp(photo, self.landmarks)

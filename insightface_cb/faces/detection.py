@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from insightface_cb.faces.alignment import TEMPLATE
+from insightface_cb.faces.alignment import TEMPLATE, Face
 from insightface_cb.faces.crop_check import are_aligned, is_blank
-from insightface_cb.faces.face import Face
 from insightface_cb.faces.search import search
 from insightface_cb.specs import CROP
 

@@ -9,8 +9,7 @@ from itertools import islice
 import cv2
 import numpy as np
 
-from insightface_cb.faces.alignment import can_warp
-from insightface_cb.faces.face import Face
+from insightface_cb.faces.alignment import Face, can_warp
 
 _THRESHOLDS = {"p": 0.6, "r": 0.7, "o": 0.8}
 _SIDES = {"r": 24, "o": 48}

@@ -10,8 +10,7 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from insightface_cb.faces.alignment import misalignment
-from insightface_cb.faces.face import Face
+from insightface_cb.faces.alignment import Face, misalignment
 from insightface_cb.faces.mtcnn import mtcnn
 
 _MIN_FACE = 20  # pixels

@@ -79,7 +79,7 @@ def _arrays(archive: zipfile.ZipFile, index: str) -> dict[str, np.ndarray]:
         values = np.frombuffer(archive.read(f"{index.removesuffix('.pkl')}/{member}"), kind)
         return (values.astype("<u4") << 16).view("<f4") if kind == _BFLOAT16 else values
 
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, tensor in _tensors(_TensorUnpickler(archive.open(index)).load()).items():
         values = storage(*tensor.storage[1:3])
         if math.prod(tensor.shape) > values.size:

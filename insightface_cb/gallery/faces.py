@@ -8,10 +8,11 @@ from insightface_cb.data.crops import NO_FACE, Cropper
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.errors import UserError
 from insightface_cb.faces import detection
-from insightface_cb.faces.face import Face
+from insightface_cb.faces.alignment import Face
 from insightface_cb.formats import images
-from insightface_cb.models import ModelLike, as_embedder, same_model
+from insightface_cb.models.embedder import ModelLike, as_embedder
 from insightface_cb.models.embeddings import Embedder
+from insightface_cb.system.digests import same_model
 from insightface_cb.system.progress import Progress
 
 Box = tuple[float, float, float, float]

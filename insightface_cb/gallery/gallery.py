@@ -25,7 +25,7 @@ from insightface_cb.system.files import AnyPath, as_path
 
 if TYPE_CHECKING:
     from insightface_cb.gallery.storage.folder import Origin
-    from insightface_cb.models import ModelLike
+    from insightface_cb.models.embedder import ModelLike
 
 _AT_ONCE = 1 << 14
 

@@ -8,10 +8,10 @@ from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.packing import decode_crop
 from insightface_cb.data.reader import ImageReader
 from insightface_cb.errors import UserError
-from insightface_cb.formats.mxnet_graph import Graph
-from insightface_cb.formats.mxnet_to_onnx import to_onnx
+from insightface_cb.formats.mxnet_checkpoint import Checkpoint
+from insightface_cb.formats.onnx_export import to_onnx
+from insightface_cb.models.checkpoints import checkpoint_graph, model_files
 from insightface_cb.models.embeddings import Embedder
-from insightface_cb.models.locating import checkpoint_graph, model_files
 from insightface_cb.specs import CROP, NETWORKS
 from insightface_cb.system.files import AnyPath, digest_files
 from insightface_cb.system.progress import Progress
@@ -32,12 +32,12 @@ class Pretrained:
     fingerprint: str
 
 
-def _output(graph: Graph, model: AnyPath) -> np.ndarray:
+def _output(graph: Checkpoint, model: AnyPath) -> np.ndarray:
     pixels = np.random.default_rng(0).uniform(0, 255, (1, 3, CROP, CROP)).astype(np.float32)
     return session(to_onnx(graph, model), threads=1).run(None, {"data": pixels})[0]
 
 
-def _weights_for(network: str, graph: Graph) -> Weights | None:
+def _weights_for(network: str, graph: Checkpoint) -> Weights | None:
     """The graph's weights under the network's names, if they are all that it needs and no more."""
     stored = {_OTHER_NAMES.get(name, name): array for name, array in graph.weights.items()}
     shapes = architecture(network).shapes

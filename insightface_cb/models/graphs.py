@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from insightface_cb.errors import UserError
-from insightface_cb.formats.onnx_origin import origin_of
-from insightface_cb.models.locating import checkpoint_as_onnx
+from insightface_cb.formats.onnx_export import origin_of
+from insightface_cb.models.checkpoints import checkpoint_as_onnx
 from insightface_cb.specs import CROP
 from insightface_cb.system.files import digest_files
 

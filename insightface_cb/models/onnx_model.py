@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 
 from insightface_cb.errors import UserError, option
+from insightface_cb.models.checkpoints import is_our_training
 from insightface_cb.models.graphs import OnnxGraph, as_convolutions, cannot_run, read_onnx_graph
-from insightface_cb.models.locating import is_our_training
 from insightface_cb.models.preprocessing import Preprocessing, choose_preprocessing, guessed_range
 from insightface_cb.models.trials import FEWEST_DIMENSIONS, find_defect, not_for_recognition, trial_faces
 from insightface_cb.specs import CROP

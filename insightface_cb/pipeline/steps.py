@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from insightface_cb import models
 from insightface_cb.data.diversity import Diverse
 from insightface_cb.data.manifest import Manifest, read_manifest
 from insightface_cb.data.packing import holds_crops, pack_subset
@@ -21,6 +20,7 @@ from insightface_cb.evaluation.class_weights import class_weight_scores
 from insightface_cb.evaluation.discovery import Located
 from insightface_cb.evaluation.feature_cache import cached_features
 from insightface_cb.faces import detection
+from insightface_cb.models.embedder import Concatenated, model_key, open_model
 from insightface_cb.models.embeddings import Embedder
 from insightface_cb.pipeline.store import Store
 from insightface_cb.specs import Balanced, Subset, Training, key_of
@@ -140,7 +140,7 @@ class Model:
 
     @classmethod
     def given(cls, model: str, input_range: str | None = None, channels: str | None = None) -> "Model":
-        key = models.model_key(model, input_range=input_range, channels=channels)
+        key = model_key(model, input_range=input_range, channels=channels)
         return cls(key, model, files.as_path(model).absolute(), input_range=input_range, channels=channels)
 
     @property
@@ -150,7 +150,7 @@ class Model:
         return not self.untrained or self.place.exists()
 
     def open(self, device: str) -> Embedder:
-        return models.open_model(self.place, device, input_range=self.input_range, channels=self.channels)
+        return open_model(self.place, device, input_range=self.input_range, channels=self.channels)
 
     def ensure(self, store: Store, devices: list[str]) -> None:
         if self.ready:
@@ -217,7 +217,7 @@ class Task:
         if missing := self.unscored:
             note(f"{self.label}: scoring on {', '.join(test.name for test in missing)}")
             opened = [model.open(devices[0]) for model in self.models]
-            embedder = opened[0] if len(opened) == 1 else models.Concatenated(opened)
+            embedder = opened[0] if len(opened) == 1 else Concatenated(opened)
             for test in missing:
                 self._keep(test, embedder)
 

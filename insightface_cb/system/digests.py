@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -69,3 +70,9 @@ def digest_file(path: Path, cache: Path | None = None) -> str:
         return state.hexdigest()[:20]
 
     return remembered(str(path.resolve()), np.array(stamp(path), np.int64), compute, cache)
+
+
+def same_model(first: str, second: str) -> bool:
+    """Whether two fingerprints name one model. Those that release 0.1.0 stored say nothing of external weights."""
+    without_weights = {re.sub(r"~[0-9a-f]+", "", fingerprint) for fingerprint in (first, second)}
+    return first == second or (len(without_weights) == 1 and not ("~" in first and "~" in second))

@@ -6,7 +6,7 @@ from functools import cache
 
 import onnxruntime
 
-from insightface_cb.system.cuda11 import driver_has_a_gpu, preload_cuda11
+from insightface_cb.system.hardware import driver_has_a_gpu, preload_cuda11
 
 _CUDA = "CUDAExecutionProvider"
 

@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from insightface_cb.formats.mxnet_graph import INPUT, VARIABLE, Graph, Node, write_graph
-from insightface_cb.formats.mxnet_to_onnx import to_onnx
-from insightface_cb.formats.onnx_origin import with_origin
+from insightface_cb.formats.mxnet_checkpoint import INPUT, VARIABLE, Checkpoint, Node, write_graph
+from insightface_cb.formats.onnx_export import to_onnx, with_origin
 from insightface_cb.specs import Training
 from insightface_cb.system.files import atomic_file, digest_files
 from insightface_cb.training import folder as runs
@@ -75,13 +74,13 @@ def _append_layers(nodes: list[Node], layers: Iterable[Layer], source: int) -> i
     return source
 
 
-def graph_of(network: str, weights: Weights) -> Graph:
+def graph_of(network: str, weights: Weights) -> Checkpoint:
     """The network for inference, on RGB in 0…255."""
     nodes = [Node(VARIABLE, INPUT)]
     centred = _append(nodes, "_minus_scalar", "_minusscalar0", 0, scalar=PIXEL_MEAN)
     scaled = _append(nodes, "_mul_scalar", "_mulscalar0", centred, scalar=PIXEL_SCALE)
     _append_layers(nodes, architecture(network).layers, scaled)
-    return Graph(nodes, {saved_name(name): array for name, array in weights.items()})
+    return Checkpoint(nodes, {saved_name(name): array for name, array in weights.items()})
 
 
 def save_model(network: str, weights: Weights, folder: Path) -> None:

@@ -16,8 +16,7 @@ from insightface_cb.data.reader import ImageReader, fingerprint
 from insightface_cb.data.sources import open_source
 from insightface_cb.evaluation.pairs import PairSet
 from insightface_cb.faces import detection
-from insightface_cb.faces.alignment import TEMPLATE, similarity, warp
-from insightface_cb.faces.face import Face
+from insightface_cb.faces.alignment import TEMPLATE, Face, similarity, warp
 from insightface_cb.formats import images
 
 POINTS = 2 * TEMPLATE + [30, 10]

@@ -17,7 +17,7 @@ from insightface_cb.evaluation.validation import Validation
 from insightface_cb.faces import detection
 from insightface_cb.faces.alignment import TEMPLATE
 from insightface_cb.formats import images
-from insightface_cb.models import open_model
+from insightface_cb.models.embedder import open_model
 
 
 def listing(counts):

@@ -13,8 +13,7 @@ from insightface_cb.errors import UserError
 from insightface_cb.evaluation import ijbc, megaface
 from insightface_cb.evaluation.feature_cache import cached_features
 from insightface_cb.faces import detection
-from insightface_cb.faces.alignment import TEMPLATE
-from insightface_cb.faces.face import Face
+from insightface_cb.faces.alignment import TEMPLATE, Face
 from insightface_cb.formats import images
 from insightface_cb.models import embeddings
 

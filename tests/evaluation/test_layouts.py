@@ -15,8 +15,7 @@ from insightface_cb.errors import UserError
 from insightface_cb.evaluation.discovery import find_benchmarks
 from insightface_cb.evaluation.pairs import PairSet
 from insightface_cb.evaluation.validation import Validation
-from insightface_cb.faces.alignment import TEMPLATE
-from insightface_cb.faces.face import Face
+from insightface_cb.faces.alignment import TEMPLATE, Face
 from insightface_cb.formats import images
 
 NAMES = [f"Ann_{letter}" for letter in "ABCDEFGHIJK"]

@@ -12,7 +12,7 @@ from insightface_cb.commands.scoring import verify
 from insightface_cb.errors import UserError
 from insightface_cb.evaluation.pair_lists import read_pair_list
 from insightface_cb.formats import images
-from insightface_cb.models import open_model
+from insightface_cb.models.embedder import open_model
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from insightface_cb.commands.gallery import build_gallery
 from insightface_cb.errors import UserError
 from insightface_cb.formats import images
 from insightface_cb.gallery import Gallery
-from insightface_cb.models import open_model
+from insightface_cb.models.embedder import open_model
 
 FAMILY = ("George_W_Bush", "Serena_Williams", "Junichiro_Koizumi")
 A, B = "Tony_Blair", "Gloria_Macapagal_Arroyo"

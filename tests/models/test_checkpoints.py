@@ -14,11 +14,11 @@ from helpers import face
 from hypothesis import given
 from hypothesis import strategies as st
 
-from insightface_cb import models
 from insightface_cb.errors import UserError
-from insightface_cb.formats.mxnet_params import read_params, write_params
+from insightface_cb.formats.mxnet_checkpoint import read_params, write_params
 from insightface_cb.formats.torch_weights import read_state_dict
-from insightface_cb.models.locating import model_files
+from insightface_cb.models.checkpoints import model_files
+from insightface_cb.models.embedder import open_model
 
 CROPS = np.array([face(person) for person in range(2)])
 
@@ -51,10 +51,10 @@ def test_the_operators_of_insightfaces_other_networks(rng):
     embedding = s.BatchNorm(s.L2Normalization(s.Reshape(x, shape=(0, -1))), fix_gamma=False, eps=2e-5, name="fc1")
     save_in_mxnet(s.FullyConnected(embedding, num_hidden=3, name="fc7"), rng)
     expected = run_in_mxnet("m-symbol.json", "m-0007.params", CROPS)
-    np.testing.assert_allclose(models.open_model("m,7", mirror=False)(CROPS), expected, atol=1e-4)
+    np.testing.assert_allclose(open_model("m,7", mirror=False)(CROPS), expected, atol=1e-4)
     save_in_mxnet(s.FullyConnected(s.erf(s.var("data"), name="odd"), num_hidden=3), rng)
     with pytest.raises(UserError, match=r"odd \(erf\).*\.onnx file"):
-        models.open_model("m,7")
+        open_model("m,7")
 
 
 @pytest.mark.mxnet
@@ -68,7 +68,7 @@ def test_arithmetic_with_scalars_and_between_layers(rng):
     save_in_mxnet(s.FullyConnected(x, num_hidden=32, name="fc1"), rng)
     assert all(op in Path("m-symbol.json").read_text() for op in ("_maximum_scalar", "_minimum_scalar"))
     expected = run_in_mxnet("m-symbol.json", "m-0007.params", CROPS)
-    np.testing.assert_allclose(models.open_model("m,7", mirror=False)(CROPS), expected, atol=1e-3)
+    np.testing.assert_allclose(open_model("m,7", mirror=False)(CROPS), expected, atol=1e-3)
 
 
 @pytest.mark.mxnet
@@ -132,11 +132,11 @@ def test_arcface_torchs_model_gives_its_own_embeddings_and_can_be_fine_tuned():
     Path("run").mkdir()
     torch.save({f"module.{name}": tensor for name, tensor in network.state_dict().items()}, "run/model.pt")
     expected = network(torch.tensor(CROPS).permute(0, 3, 1, 2) / 127.5 - 1).detach().numpy()
-    np.testing.assert_allclose(models.open_model("run", mirror=False)(CROPS), expected, atol=1e-4 * abs(expected).max())
+    np.testing.assert_allclose(open_model("run", mirror=False)(CROPS), expected, atol=1e-4 * abs(expected).max())
     assert read_pretrained("run/model.pt").network == "r18"
     torch.save(ResNet(*SIZES["tiny"]).state_dict(), "other.pt")
     with pytest.raises(UserError, match="none of arcface_torch's"):
-        models.open_model("other.pt")
+        open_model("other.pt")
 
 
 @pytest.mark.torch
@@ -182,5 +182,5 @@ def test_a_model_pt_cannot_run_code():
     with zipfile.ZipFile("model.pt", "w") as archive:
         archive.writestr("model/data.pkl", pickle.dumps({"conv1.weight": MakesAFolder()}))
     with pytest.raises(UserError, match="mkdir, and no tensor"):
-        models.open_model("model.pt")
+        open_model("model.pt")
     assert not Path("unpickled").exists()

@@ -7,7 +7,7 @@ from engine_helpers import ENGINES
 from helpers import rows_of
 
 import insightface_cb
-from insightface_cb.formats.mxnet_params import read_params
+from insightface_cb.formats.mxnet_checkpoint import read_params
 from insightface_cb.models.fine_tuning import read_pretrained
 
 

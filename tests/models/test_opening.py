@@ -11,22 +11,23 @@ import pytest
 from helpers import face, project, projection, write_onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from insightface_cb import models
 from insightface_cb.commands.models import embed, export
 from insightface_cb.errors import UserError
+from insightface_cb.models.embedder import model_key, open_model
 from insightface_cb.system import runtime
+from insightface_cb.system.digests import same_model
 
 CROPS = np.array([face(person) for person in range(5)])
 SPANS = {"0..255": (0, 255), "0..1": (0, 1), "-1..1": (-1, 1)}
 
 
 def vectors(model, **options):
-    return models.open_model(model, mirror=False, **options)(CROPS)
+    return open_model(model, mirror=False, **options)(CROPS)
 
 
 def fingerprint(model, **options):
-    found = models.open_model(model, mirror=False, **options).fingerprint
-    assert found == models.model_key(model, **options)
+    found = open_model(model, mirror=False, **options).fingerprint
+    assert found == model_key(model, **options)
     return found
 
 
@@ -72,7 +73,7 @@ def test_a_model_whose_cosines_all_run_high_needs_the_option(onnx_model, crops, 
     assert "--input-range" in cli.fails("embed", crops, "out", "--model", "weak.onnx")
     assert cli("embed", crops, "out", "--model", "weak.onnx", "--input-range", "-1..1")["images"] == 114
     with pytest.raises(UserError, match="`input_range`"):
-        models.model_key("weak.onnx")
+        model_key("weak.onnx")
 
 
 def test_the_options_decide_the_vectors_and_the_fingerprint(onnx_model):
@@ -106,9 +107,9 @@ def test_external_weights_are_part_of_the_fingerprint():
         np.testing.assert_allclose(vectors(f"{seed}/m.onnx"), project(CROPS, seed), atol=1e-3)
     released = released_fingerprint("0/m.onnx")
     assert released == released_fingerprint("1/m.onnx")
-    assert not models.same_model(fingerprint("0/m.onnx"), fingerprint("1/m.onnx"))
-    assert models.same_model(f"{released}+mirror", models.open_model("0/m.onnx").fingerprint)
-    assert not models.same_model(released, fingerprint("0/m.onnx", channels="bgr"))
+    assert not same_model(fingerprint("0/m.onnx"), fingerprint("1/m.onnx"))
+    assert same_model(f"{released}+mirror", open_model("0/m.onnx").fingerprint)
+    assert not same_model(released, fingerprint("0/m.onnx", channels="bgr"))
     Path("0/weights").unlink()
     with pytest.raises(UserError, match="keeps weights in weights"):
         vectors("0/m.onnx")
@@ -166,7 +167,7 @@ def test_a_checkpoint_that_scales_with_bn_data_and_its_export_get_pixels():
 def test_a_released_training_keeps_its_fingerprint():
     folder = Path(__file__).parents[1] / "release/v1"
     stored = json.loads((folder / "embeddings/meta.json").read_text())["model"]
-    assert models.open_model(folder / "finished").fingerprint == stored
+    assert open_model(folder / "finished").fingerprint == stored
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")

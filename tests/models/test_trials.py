@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto, helper, numpy_helper
 
-from insightface_cb import models
 from insightface_cb.errors import UserError
 from insightface_cb.faces.mtcnn import mtcnn
-from insightface_cb.formats.mxnet_graph import VARIABLE, Graph, Node, read_graph, write_graph
+from insightface_cb.formats.mxnet_checkpoint import VARIABLE, Checkpoint, Node, read_graph, write_graph
+from insightface_cb.models.embedder import open_model
 from insightface_cb.models.trials import find_defect
 from insightface_cb.specs import SMALL_NETWORKS
 from insightface_cb.training.saving import save_untrained
@@ -78,7 +78,7 @@ RANDOM = np.random.default_rng(0).standard_normal
 )
 def test_other_models_than_for_recognition_are_blamed(nodes, options, defect):
     with pytest.raises(UserError, match=f"m.onnx {BLAME}: .*{defect}"):
-        models.open_model(write_model(*nodes, **options))
+        open_model(write_model(*nodes, **options))
 
 
 def test_a_constant_model_is_blamed_although_its_range_does_not_show():
@@ -87,7 +87,7 @@ def test_a_constant_model_is_blamed_although_its_range_does_not_show():
     model.graph.input[0].name = "b"
     onnx.save(model, "m.onnx")
     with pytest.raises(UserError, match=BLAME):
-        models.open_model("m.onnx")
+        open_model("m.onnx")
 
 
 @given(SEEDS)
@@ -114,27 +114,29 @@ def test_no_random_projection_is_refused(seed, width, offset, rectified):
 
 
 def test_pooled_pixels_pass_for_a_weak_model():
-    assert models.open_model(write_model(node("Flatten", "pooled")))(CROPS).shape == (7, 147)
+    assert open_model(write_model(node("Flatten", "pooled")))(CROPS).shape == (7, 147)
 
 
 @pytest.mark.parametrize("network", SMALL_NETWORKS)
 def test_an_untrained_network_opens(network):
     save_untrained(network, Path())
-    assert models.open_model("model.onnx")(CROPS[:1]).shape == (1, 128)
+    assert open_model("model.onnx")(CROPS[:1]).shape == (1, 128)
 
 
 def test_a_weak_training_opens_wherever_it_is_and_a_dead_one_only_in_its_folder(trained, capsys):
-    models.open_model(shutil.copy(trained / "model.onnx", "copy.onnx"))
+    open_model(shutil.copy(trained / "model.onnx", "copy.onnx"))
     assert capsys.readouterr().err == ""
     dead = Path(shutil.copytree(trained, "dead"))
     files = dead / "model-symbol.json", dead / "model-0000.params"
     graph = read_graph(*files)
-    write_graph(Graph(graph.nodes, {**graph.weights, "pre_fc1_weight": 0 * graph.weights["pre_fc1_weight"]}), *files)
-    models.open_model(dead)
+    write_graph(
+        Checkpoint(graph.nodes, {**graph.weights, "pre_fc1_weight": 0 * graph.weights["pre_fc1_weight"]}), *files
+    )
+    open_model(dead)
     assert "has not learned to tell faces apart" in capsys.readouterr().err
     (dead / "training.json").unlink()
     with pytest.raises(UserError, match=BLAME):
-        models.open_model(dead)
+        open_model(dead)
 
 
 def test_every_command_stops_at_a_gender_age_checkpoint(crops, cli, rng):
@@ -148,7 +150,7 @@ def test_every_command_stops_at_a_gender_age_checkpoint(crops, cli, rng):
         Node("FullyConnected", "fc1", (2, 3, 4)),
     ]
     weights = {"weight": (projection() @ head).T / 127.5, "bias": bias}
-    write_graph(Graph(nodes, weights), Path("ga-symbol.json"), Path("ga-0000.params"))
+    write_graph(Checkpoint(nodes, weights), Path("ga-symbol.json"), Path("ga-0000.params"))
     pairs = write_bin(Path("sets/lfw.bin"))
     for command in (
         ("embed", crops, "out", "--model", "ga,0"),
@@ -163,9 +165,9 @@ def test_every_command_stops_at_a_gender_age_checkpoint(crops, cli, rng):
 
 def test_a_classifiers_checkpoint_is_blamed():
     nodes = [Node(VARIABLE, "data"), Node(VARIABLE, "softmax_label"), Node("SoftmaxOutput", "softmax", (0, 1))]
-    write_graph(Graph(nodes, {}), Path("c-symbol.json"), Path("c-0000.params"))
+    write_graph(Checkpoint(nodes, {}), Path("c-symbol.json"), Path("c-0000.params"))
     with pytest.raises(UserError, match=BLAME):
-        models.open_model("c,0")
+        open_model("c,0")
 
 
 PRODUCT = node("MatMul", "flat", "w")
@@ -184,12 +186,12 @@ ONLY_ONE_BATCH = {
 @pytest.mark.parametrize("fault", ONLY_ONE_BATCH)
 def test_a_model_that_declares_any_batch_and_runs_only_one(fault):
     nodes, constants = ONLY_ONE_BATCH[fault]
-    vectors = models.open_model(write_model(*nodes, **constants), mirror=False)(CROPS)
+    vectors = open_model(write_model(*nodes, **constants), mirror=False)(CROPS)
     np.testing.assert_allclose(vectors, project(CROPS), atol=1e-3)
 
 
 def test_a_sound_model_is_given_batches(onnx_model, monkeypatch):
-    model = models.open_model(onnx_model, mirror=False)
+    model = open_model(onnx_model, mirror=False)
     sizes = []
     outputs = model.network._outputs
     monkeypatch.setattr(model.network, "_outputs", lambda batch: sizes.append(len(batch)) or outputs(batch))

@@ -8,7 +8,7 @@ import pytest
 from engine_helpers import run_in_mxnet
 from helpers import face
 
-from insightface_cb import models
+from insightface_cb.models.embedder import open_model
 from insightface_cb.specs import NETWORKS, Training
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.layers import is_statistic
@@ -59,12 +59,12 @@ def test_a_folders_onnx_is_its_export_and_tells_insightfaces_loader_to_feed_it_p
     onnx.checker.check_model(model, full_check=True)
     assert {"Sub", "Mul"} <= {node.name[:3] for node in model.graph.node[:8]}
     assert [value.name for value in (*model.graph.input, *model.graph.output)] == ["data", "fc1"]
-    assert models.open_model("model.onnx").fingerprint == models.open_model(trained).fingerprint
-    assert models.open_model("model.onnx", mirror=False).fingerprint != models.open_model(trained).fingerprint
+    assert open_model("model.onnx").fingerprint == open_model(trained).fingerprint
+    assert open_model("model.onnx", mirror=False).fingerprint != open_model(trained).fingerprint
 
 
 def test_an_edited_export_is_another_model(trained):
     model = onnx.load(trained / "model.onnx")
     model.graph.initializer[0].raw_data = model.graph.initializer[0].raw_data[4:] + bytes(4)
     onnx.save(model, "edited.onnx")
-    assert models.open_model("edited.onnx").fingerprint != models.open_model(trained).fingerprint
+    assert open_model("edited.onnx").fingerprint != open_model(trained).fingerprint

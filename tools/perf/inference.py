@@ -18,8 +18,8 @@ from insightface_cb.data.reader import ImageReader
 from insightface_cb.data.sources import open_source
 from insightface_cb.faces import detection
 from insightface_cb.formats import images
-from insightface_cb.models import open_model
-from insightface_cb.models.locating import checkpoint_as_onnx, model_files
+from insightface_cb.models.checkpoints import checkpoint_as_onnx, model_files
+from insightface_cb.models.embedder import open_model
 from tools.perf.measuring import cpu_times, run, show, skip
 from tools.perf.samples import add_crops, repeating_pack
 

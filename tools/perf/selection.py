@@ -18,7 +18,7 @@ from insightface_cb.data.sampling import sample
 from insightface_cb.formats import images
 from insightface_cb.gallery.selection import diverse_selection
 from insightface_cb.metrics.vectors import unit
-from insightface_cb.models import open_model
+from insightface_cb.models.embedder import open_model
 from insightface_cb.models.embeddings import read_embeddings
 from insightface_cb.specs import CROP, Balanced
 

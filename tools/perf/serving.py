@@ -12,7 +12,7 @@ from insightface_cb.formats import images
 from insightface_cb.formats.text import write_csv
 from insightface_cb.gallery import Gallery
 from insightface_cb.metrics.vectors import unit
-from insightface_cb.models import open_model
+from insightface_cb.models.embedder import open_model
 from tools.perf.measuring import cpu_times, mapped, run, show, skip
 
 rng = np.random.default_rng(0)

@@ -8,8 +8,8 @@ import numpy as np
 
 from insightface_cb.engines.mxnet.installation import has_cuda_build
 from insightface_cb.errors import UserError
-from insightface_cb.system.cuda11 import preload_cuda11
 from insightface_cb.system.devices import CPU, gpu_number
+from insightface_cb.system.hardware import preload_cuda11
 from insightface_cb.system.imports import hidden
 
 if has_cuda_build():

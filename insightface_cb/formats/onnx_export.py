@@ -1,5 +1,9 @@
-"""An MXNet graph as an ONNX model. It knows the operators that face networks are made of."""
+"""An MXNet checkpoint as an ONNX model, and the mark that makes the two count as one model.
 
+The translation knows the operators that face networks are made of.
+"""
+
+import hashlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +13,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from insightface_cb.errors import UserError
-from insightface_cb.formats.mxnet_graph import INPUT, VARIABLE, Graph, Node
+from insightface_cb.formats.mxnet_checkpoint import INPUT, VARIABLE, Checkpoint, Node
 from insightface_cb.specs import CROP
 
 _OPSET = 13
@@ -36,6 +40,7 @@ _FUNCTIONS = {
     "add_n": "Sum",
     "ElementWiseSum": "Sum",
 }
+ORIGIN = "insightface_cb.fingerprint"
 
 
 class _Unsupported(Exception):
@@ -61,7 +66,7 @@ def _window(node: Node) -> dict[str, Any]:
 class _Translation:
     """Takes a graph's nodes in order, and gathers ONNX nodes and constants."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Checkpoint) -> None:
         self.constants = dict(graph.weights)
         self.nodes: list[onnx.NodeProto] = []
         self.ranks = {INPUT: 4, **{name: array.ndim for name, array in graph.weights.items()}}
@@ -155,7 +160,7 @@ class _Translation:
         return self.emit(op, inputs, **attributes)
 
 
-def to_onnx(graph: Graph, source: object) -> bytes:
+def to_onnx(graph: Checkpoint, source: object) -> bytes:
     """A model that takes a batch of any size, of float32 NCHW RGB in 0…255. `source` names the graph in messages."""
     translation = _Translation(graph)
     for node in graph.nodes:
@@ -190,3 +195,21 @@ def _widths(translation: _Translation, rank: int) -> list[int | None]:
     if rank == 2 and last.op_type in ("BatchNormalization", "Gemm"):
         return [len(translation.constants[last.input[1]])]
     return [None] * (rank - 1)
+
+
+def _seal(model: onnx.ModelProto) -> str:
+    return hashlib.sha256(model.graph.SerializeToString(deterministic=True)).hexdigest()
+
+
+def with_origin(content: bytes, fingerprint: str) -> bytes:
+    """Mark an export as the same model as its source, for as long as nobody edits its graph or its weights."""
+    model = onnx.load_model_from_string(content)
+    onnx.helper.set_model_props(model, {ORIGIN: f"{fingerprint} {_seal(model)}"})
+    return model.SerializeToString()
+
+
+def origin_of(model: onnx.ModelProto) -> str | None:
+    """The fingerprint of the checkpoint, if the model is an unchanged export of ours."""
+    marks = {item.key: item.value for item in model.metadata_props}
+    fingerprint, _, seal = marks.get(ORIGIN, "").partition(" ")
+    return fingerprint if seal and seal == _seal(model) else None

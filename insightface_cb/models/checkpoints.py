@@ -1,22 +1,33 @@
-"""The files behind a MODEL, and a checkpoint among them as a graph or as ONNX."""
+"""The files behind a MODEL, and the network in a checkpoint of MXNet, of arcface_torch or of a running training."""
 
 import re
 from pathlib import Path
 
+import numpy as np
+
 from insightface_cb.errors import UserError
-from insightface_cb.formats.mxnet_graph import Graph, read_graph
-from insightface_cb.formats.mxnet_to_onnx import to_onnx
-from insightface_cb.models.arcface_torch import read_arcface_torch
+from insightface_cb.formats.mxnet_checkpoint import Checkpoint, read_graph
+from insightface_cb.formats.onnx_export import to_onnx
+from insightface_cb.formats.torch_weights import read_state_dict
 from insightface_cb.system.files import AnyPath, as_path
 from insightface_cb.system.progress import note
 from insightface_cb.training import folder as runs
+from insightface_cb.training.architectures import architecture
+from insightface_cb.training.layers import PIXEL_SCALE, Norm, leaves
 from insightface_cb.training.saving import graph_of
-from insightface_cb.training.state import weights_of
+from insightface_cb.training.state import Weights, weights_of
 
 _USAGE = "Give a training folder, an InsightFace `prefix,epoch`, an arcface_torch model.pt, or an .onnx file."
 _TORCH_SUFFIXES = (".pt", ".pth")
 # What to look for in a folder. The first kind that it holds decides.
 _KINDS = (["*-[0-9][0-9][0-9][0-9].params"], ["*.onnx"], ["model.pt", "backbone.pth"], ["checkpoint_gpu_0.pt"])
+_NETWORKS = ("r18", "r34", "r50", "r100")
+_THEIR_EPS = 1e-5
+_THEIR_PIXEL_SCALE = 1 / 127.5
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # of DistributedDataParallel and torch.compile
+_UNIT = re.compile(r"layer(?P<stage>\d)\.(?P<unit>\d+)\.(?P<layer>.+)")
+_OUTER_LAYERS = {"conv1": "conv0", "bn1": "bn0", "prelu": "relu0", "bn2": "bn1", "fc": "pre_fc1", "features": "fc1"}
+_UNIT_LAYERS = {"prelu": "relu1", "downsample.0": "conv1sc", "downsample.1": "sc"}
 
 
 def _is_unfinished(folder: Path) -> bool:
@@ -69,7 +80,7 @@ def or_its_checkpoint(model: AnyPath) -> AnyPath:
     return model
 
 
-def checkpoint_graph(files: list[Path]) -> Graph:
+def checkpoint_graph(files: list[Path]) -> Checkpoint:
     """`files` are a MODEL's, and no `.onnx` file."""
     if len(files) == 2:
         return read_graph(*files)
@@ -84,3 +95,37 @@ def checkpoint_graph(files: list[Path]) -> Graph:
 def checkpoint_as_onnx(files: list[Path]) -> bytes:
     """It takes RGB in 0…255."""
     return to_onnx(checkpoint_graph(files), files[0])
+
+
+def _our_name(key: str, array: np.ndarray) -> str:
+    layer, _, part = _WRAPPERS.sub("", key).rpartition(".")
+    unit = _UNIT.fullmatch(layer)
+    if unit:
+        inner = _UNIT_LAYERS.get(unit["layer"], unit["layer"])
+        layer = f"stage{unit['stage']}_unit{int(unit['unit']) + 1}_{inner}"
+    else:
+        layer = _OUTER_LAYERS.get(layer, layer)
+    if part == "weight" and array.ndim == 1:
+        part = "gamma"
+    elif part == "bias" and layer != "pre_fc1":
+        part = "beta"
+    return f"{layer}_{part}"
+
+
+def read_arcface_torch(path: Path) -> tuple[str, Weights]:
+    """The network's name, and the weights with which it gives the same embeddings."""
+    arrays = {key: array for key, array in read_state_dict(path).items() if not key.endswith("num_batches_tracked")}
+    weights = {_our_name(key, array): array.astype(np.float32) for key, array in arrays.items()}
+    shapes = {name: array.shape for name, array in weights.items()}
+    matching = [network for network in _NETWORKS if architecture(network).shapes == shapes]
+    if not matching or (weights["fc1_gamma"] != 1).any():
+        raise UserError(
+            f"{path} is none of arcface_torch's {', '.join(_NETWORKS)} with 512 dimensions. "
+            "Export it with arcface_torch's torch2onnx.py, and give the .onnx file."
+        )
+    network = matching[0]
+    weights["conv0_weight"] *= _THEIR_PIXEL_SCALE / PIXEL_SCALE
+    for layer in leaves(architecture(network).layers):
+        if isinstance(layer, Norm):
+            weights[f"{layer.name}_running_var"] += _THEIR_EPS - layer.eps
+    return network, {name: weights[name] for name in architecture(network).shapes}
