@@ -146,7 +146,7 @@ def align(
     source: Source, out: Annotated[AnyPath, Option("for the crops", PATH)], **reading: Unpack[SourceOptions]
 ) -> Aligned:
     """Write a source's aligned 112×112 crops to `out`, under the same relative paths."""
-    from insightface_cb.data.aligning import align_source
+    from insightface_cb.data.crops import align_source
     from insightface_cb.data.sources import open_source
     from insightface_cb.faces import detection
 

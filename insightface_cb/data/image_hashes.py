@@ -15,8 +15,7 @@ import numpy as np
 
 from insightface_cb.data.crops import Crop, Cropper
 from insightface_cb.data.manifest import Manifest
-from insightface_cb.data.reader import ImageReader
-from insightface_cb.data.shards import ShardReader
+from insightface_cb.data.reader import ImageReader, ShardReader
 from insightface_cb.faces.detection import Detector
 from insightface_cb.formats import images
 from insightface_cb.metrics.labels import rank_in_sorted, rows_by_label

@@ -19,7 +19,7 @@ LONG_TAIL_STD, LONG_TAIL_MEAN = 65.5, 50  # the paper's Long-tail set, in its Ta
 FITTED = "a log-normal fit to CASIA-WebFace's mean and the paper's STD"
 _COUNT = ("images", "count", "counts", "numimages", "nimages", "photos", "samples", "samplenum", "n")
 _SPEAKS_OF_COUNTS = re.compile(r"count|num|image|img|photo|picture|sample|face|file|freq|size|total", re.IGNORECASE)
-_TOTAL = re.compile(r"((grand|sub) ?)?totals?|total \w+|sum|all|", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand|sub) ?)?totals?|total \w+|sum|all", re.IGNORECASE)
 _UNIQ = re.compile(r"(?=[ \d]{7} |[ \d]{4} ) *\d+ \S")  # GNU's and BSD's `uniq -c`
 _FEWEST_TO_SUM = 4  # fewer counts may add up to another by chance
 
@@ -131,7 +131,7 @@ def _without_total(path: Path, rows: dict[int, _Count]) -> list[_Count]:
     others = [row for line, row in rows.items() if line != at]
     adds_up = rows[at].images == sum(row.images for row in others)
     called_total = name is not None and bool(_TOTAL.fullmatch(name.rstrip(":")))
-    if adds_up and called_total:
+    if adds_up and (called_total or name == ""):
         note(f"{path}: taken for the total: line {at}")
         return others
     if called_total or (adds_up and len(others) >= _FEWEST_TO_SUM):

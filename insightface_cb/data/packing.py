@@ -11,9 +11,8 @@ import numpy as np
 from insightface_cb.data.crops import Crop, Cropper, are_all_crops
 from insightface_cb.data.diversity import Diverse
 from insightface_cb.data.manifest import Manifest
-from insightface_cb.data.reader import ImageReader
+from insightface_cb.data.reader import ImageReader, ShardReader
 from insightface_cb.data.sampling import Shortage, sample_rows
-from insightface_cb.data.shards import ShardReader
 from insightface_cb.errors import UserError
 from insightface_cb.faces.detection import Detector
 from insightface_cb.formats import images, recordio

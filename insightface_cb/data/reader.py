@@ -1,4 +1,4 @@
-"""A manifest's images as bytes, from files or packs, and a fingerprint of them."""
+"""A manifest's images as bytes, from files, packs or shards, and a fingerprint of them."""
 
 import hashlib
 import os
@@ -14,9 +14,11 @@ import pyarrow.compute as pc
 
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.errors import UserError
+from insightface_cb.formats import webdataset
 from insightface_cb.formats.images import MAX_FILE, BadImage
 from insightface_cb.formats.packs import Pack, open_pack
 from insightface_cb.formats.recordio import MAX_RECORD, Payload
+from insightface_cb.system.buffers import Spool
 from insightface_cb.system.digests import digest_file, remembered, stamp
 from insightface_cb.system.hardware import cores
 from insightface_cb.system.progress import Progress
@@ -239,3 +241,29 @@ def version_1_fingerprint(manifest: Manifest) -> str:
         with suppress(BadImage):
             state.update(reader.read(row))
     return state.hexdigest()[:20]
+
+
+class ShardReader(ImageReader):
+    """A compressed shard can be read only from its start, so this copies all images to `spool` in one pass."""
+
+    def __init__(self, manifest: Manifest, spool: Spool) -> None:
+        super().__init__(manifest)
+        if (self.shard_of < 0).any():
+            raise UserError("The manifest lists images in shards beside others. List only one kind.")
+        self._spool = spool
+        progress = Progress("reading shards", len(manifest))
+        for index, shard in enumerate(self.shards):
+            rows = np.flatnonzero(self.shard_of == index)
+            names = (path.removeprefix(f"{shard}#") for path in manifest.paths_at(rows).to_pylist())
+            row_of = dict(zip(names, rows.tolist(), strict=True))
+            for name, content in webdataset.members(manifest.root / shard, row_of.__contains__):
+                if content is not None:
+                    self._spool.write(row_of.pop(name), content)
+                    progress.advance(1)
+            if row_of:
+                raise UserError(
+                    f"{manifest.root / shard} does not hold {min(row_of)}. The manifest belongs to other shards."
+                )
+
+    def read(self, row: int) -> bytes:
+        return self._spool.read(row)
