@@ -58,25 +58,11 @@ def _parse(fields: list[str]) -> tuple[str, str, str, str]:
 
 def read_decisions(path: Path) -> list[Decision]:
     """The header must have all four columns: were `path` optional, a misspelt one would drop whole people."""
-    layout = text.find_header(path, [(column,) for column in COLUMNS], spaces=False)
-    if layout is None:
-        raise UserError(f"{path} has no header. Begin it with the line {','.join(COLUMNS)}")
-    decisions = []
-    numbered = text.lines(path)
-    for at, line in numbered:
-        try:
-            if line.startswith("#") and layout.positions[0] == 0:
-                continue
-            if at < layout.start:
-                if set(text.split(line.lower(), layout.separator)) & set(ACTIONS):
-                    raise ValueError("a row lies above the header. Move the header up")
-                continue
-            fields = text.split(line, layout.separator, numbered)
-            if fields and fields != layout.header:
-                decisions.append(Decision(*_parse(layout.arrange(fields)), at))
-        except ValueError as error:
-            raise UserError(f"{path}, line {at}: {error}.") from None
-    return decisions
+    columns = [(column,) for column in COLUMNS]
+    if text.find_header(path, columns, spaces=False) is None:
+        raise UserError(f"{path} has no header with all four columns. Begin it with the line {','.join(COLUMNS)}")
+    rows = text.numbered_rows(path, f"the columns {','.join(COLUMNS)}", _parse, columns, spaces=False)
+    return [Decision(*fields, line) for line, fields in rows]
 
 
 def names_in(decisions: Iterable[Decision]) -> set[str]:

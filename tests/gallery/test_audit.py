@@ -1,5 +1,8 @@
 import base64
+import csv
 import io
+import json
+import os
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
@@ -10,10 +13,17 @@ from helpers import clustered_people, contents, rows_of, write_embeddings
 from PIL import Image
 
 from insightface_cb.commands.audit import audit
+from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.reader import ImageReader
 from insightface_cb.data.sources import open_source
 from insightface_cb.errors import UserError
+from insightface_cb.formats.text import unshield, write_csv
+from insightface_cb.gallery.audit.findings import find
+from insightface_cb.gallery.evaluation import halves
 from insightface_cb.gallery.methods.sampling import flagged
+from insightface_cb.metrics.usability import Usability
+from insightface_cb.metrics.vectors import unit
+from insightface_cb.models.embeddings import USABILITY, Embeddings, read_embeddings
 
 
 class Page(HTMLParser):
@@ -36,7 +46,7 @@ class Page(HTMLParser):
 
 
 @pytest.fixture
-def spoilt(rng):
+def noisy(rng):
     """Row 0 is p005's and row 10 a stranger's; p002 has four of p006's; p029 is p003 again; row 41 copies row 40."""
     features, names = clustered_people(rng, people=31, each=14, width=256, spread=0.7)
     people = features.reshape(31, 14, -1)
@@ -49,8 +59,8 @@ def spoilt(rng):
     return features[:294], [name for at, name in enumerate(names) if at % 14 < 10][:294]
 
 
-def test_every_kind_of_fault_is_found_and_nothing_else(spoilt, cli):
-    source = write_embeddings(Path("vectors"), *spoilt)
+def test_every_kind_of_fault_is_found_and_nothing_else(noisy, cli):
+    source = write_embeddings(Path("vectors"), *noisy)
     before = contents(source)
     result = cli("audit", source, "out")
     assert (result["same_person"], result["mixed_folders"]) == ([["p003", "p029"]], ["p002"])
@@ -67,8 +77,8 @@ def test_every_kind_of_fault_is_found_and_nothing_else(spoilt, cli):
     assert "--images" in cli.text("audit", source, "out")
 
 
-def test_a_gallery_and_the_diverse_selection_follow_the_same_rule(spoilt, cli):
-    features, names = spoilt
+def test_a_gallery_and_the_diverse_selection_follow_the_same_rule(noisy, cli):
+    features, names = noisy
     source = write_embeddings(Path("vectors"), features, names)
     cli("audit", source, "out")
     cli("gallery", "build", source, "gallery")
@@ -78,8 +88,8 @@ def test_a_gallery_and_the_diverse_selection_follow_the_same_rule(spoilt, cli):
     assert [row["path"] for row in rows_of("out/kept.csv")] == [f"{names[r]}/{r}.jpg" for r in np.flatnonzero(~mask)]
 
 
-def test_of_two_photos_that_disagree_the_one_of_another_person_is_named(spoilt):
-    features, names = spoilt
+def test_of_two_photos_that_disagree_the_one_of_another_person_is_named(noisy):
+    features, names = noisy
     names[100] = names[10] = "pair"
     assert "pair" in audit(write_embeddings(Path("vectors"), features, names), "out").mixed_folders
     mine = [row for row in rows_of("out/findings.csv") if row["identity"] == "pair"]
@@ -121,8 +131,8 @@ def test_pack_takes_the_kept_photos_from_anywhere(own_crops, onnx_model, cli, mo
         assert image in contents(own_crops / name).values()
 
 
-def test_names_stay_text_and_missing_photos_leave_a_gap(spoilt, crops):
-    features, names = spoilt
+def test_names_stay_text_and_missing_photos_leave_a_gap(noisy, crops):
+    features, names = noisy
     nasty = {"p002": '<script>alert("x")</script>', "p003": "=1+1", "p000": "{{ 7 * 7 }}"}
     paths = [f'"><b>{row}.jpg' for row in range(len(names))]
     Path("photos").mkdir()
@@ -131,7 +141,8 @@ def test_names_stay_text_and_missing_photos_leave_a_gap(spoilt, crops):
     write_embeddings(Path("vectors"), features, [nasty.get(name, name) for name in names], paths)
     assert audit("vectors", "out", images="photos").photos_found
     page = Page("out")
-    assert not {tag for tag, _ in page.tags} & {"script", "b", "link"}
+    assert not {tag for tag, _ in page.tags} & {"b", "link"}
+    assert sum(tag == "script" for tag, _ in page.tags) == 1
     assert all(name in page.words for name in nasty.values())
     assert page.words.count("not readable") == 1
     assert page.faces
@@ -148,8 +159,8 @@ def test_the_page_is_bounded_and_the_table_whole(rng):
     assert len(rows_of("out/findings.csv")) == 400
 
 
-def test_mistakes_are_refused_before_anything_is_written(spoilt, crops, onnx_model, cli):
-    source = write_embeddings(Path("vectors"), *spoilt)
+def test_mistakes_are_refused_before_anything_is_written(noisy, crops, onnx_model, cli):
+    source = write_embeddings(Path("vectors"), *noisy)
     assert "--model" in cli.fails("audit", crops, "out")
     assert "does not exist" in cli.fails("audit", "nowhere", "out")
     assert "Leave out --model" in cli.fails("audit", source, "out", "--model", onnx_model)
@@ -157,3 +168,192 @@ def test_mistakes_are_refused_before_anything_is_written(spoilt, crops, onnx_mod
     with pytest.raises(UserError, match="another output folder"):
         audit(source, source)
     assert not Path("out").exists()
+
+
+def decisions(*lines):
+    write_csv(Path("decisions.csv"), ("action", "identity", "path", "to"), lines)
+    return "decisions.csv"
+
+
+def kept_by(folder):
+    """The identity of each row that is kept."""
+    return {int(Path(row["path"]).stem): unshield(row["identity"]) for row in rows_of(f"{folder}/kept.csv")}
+
+
+def test_decisions_override_the_model_and_settle_their_findings(noisy, cli):
+    features, names = noisy
+    source = write_embeddings(Path("vectors"), features, names)
+    cli("audit", source, "before")
+    file = decisions(
+        ("merge", "p029", "", "p003"),
+        ("merge", "p011", "", "p012"),  # two people, to the model
+        ("move", "p000", "p000/0.jpg", "p005"),
+        ("move", "p007", "p007/70.jpg", "p008"),  # as are these
+        ("move", "p007", "p007/71.jpg", "p008"),
+        ("keep", "p001", "p001/10.jpg", ""),
+        ("drop", "p009", "", ""),
+        ("drop", "p013", "p013/130.jpg", ""),
+        *(("drop", "p002", f"p002/{row}.jpg", "") for row in range(24, 30)),  # the majority
+    )
+    result = cli("audit", source, "after", "--decisions", file)
+    expected = kept_by("before") | {0: "p005", 70: "p008", 71: "p008", 10: "p001"}
+    expected |= dict.fromkeys(range(290, 294), "p003") | dict.fromkeys(range(110, 120), "p012")
+    expected |= dict.fromkeys(range(20, 24), "p002")
+    for row in (*range(90, 100), 130, *range(24, 30)):
+        del expected[row]
+    assert kept_by("after") == expected
+    assert (result["same_person"], result["mixed_folders"], result["wrong_photos"]) == ([["p002", "p006"]], [], 0)
+
+
+def test_a_contested_identity_is_settled_by_keeping_one_photo(noisy):
+    features, names = noisy
+    names[100] = names[10] = "pair"
+    source = write_embeddings(Path("vectors"), features, names)
+    assert audit(source, "out").contested == ["pair"]
+    assert audit(source, "out", decisions=decisions(("keep", "pair", "pair/10.jpg", ""))).contested == []
+    assert [row for row, name in kept_by("out").items() if name == "pair"] == [10]
+
+
+def test_decisions_are_checked_before_the_photos_are_embedded(crops, cli):
+    file = decisions(("keep", "Person_A", "nothing.jpg", ""))
+    assert "line 2: there is no photo" in cli.fails("audit", crops, "out", "--model", "none.onnx", "--decisions", file)
+    assert not Path("out").exists()
+
+
+def test_a_drop_that_matches_nothing_is_pointed_out(noisy, cli):
+    cli("audit", write_embeddings(Path("vectors"), *noisy), "out", "--decisions", decisions(("drop", "p99", "", "")))
+    assert "nothing matches line 2 (p99)" in cli.err
+
+
+def test_unusable_photos_are_left_out_and_make_nobody_alike(noisy, rng):
+    features, names = noisy
+    place = unit(rng.normal(size=(1, 256)))
+    features[[50, 60, 70, 71]] = 16 * place + 0.3 * rng.normal(size=(4, 256))
+    names[50], names[60] = "blurred", "dark"
+    source = write_embeddings(Path("vectors"), features, names)
+    unchecked = audit(source, "out")
+    assert unchecked.unusable is None
+    assert ("blurred", "dark") in unchecked.same_person
+    (source / USABILITY).write_bytes(Usability(place, np.float32([0.6]), ("blurred",)).to_bytes())
+    result = audit(source, "out")
+    assert (result.unusable, result.same_person, result.mixed_folders) == (4, [("p003", "p029")], ["p002"])
+    found = [row for row in rows_of("out/findings.csv") if row["row"] in ("50", "60", "70", "71")]
+    assert [(row["finding"], row["kept"]) for row in found] == [("unusable", "no")] * 4
+    assert "blurred" in found[0]["reason"]
+    assert not kept_by("out").keys() & {50, 60, 70, 71}
+    assert audit(source, "out", decisions=decisions(("keep", "dark", "", ""))).unusable == 3
+    assert kept_by("out")[60] == "dark"
+    (source / USABILITY).write_bytes(Usability(place, np.float32([-1]), ("blurred",)).to_bytes())
+    assert audit(source, "out").kept == 0
+
+
+@pytest.mark.parametrize("path", ["", "video.jpg"])
+def test_the_page_offers_no_decision_about_a_photo_that_a_path_does_not_name(noisy, path):
+    audit(write_embeddings(Path("vectors"), *noisy, [path] * 294), "out")
+    lines = [json.loads(each["data-lines"]) for _, each in Page("out").tags if "data-lines" in each]
+    assert lines == [[["merge", "p029", "", "p003"]], [["merge", "p003", "", "p029"]]]
+
+
+@pytest.fixture
+def browser(tmp_path):
+    """Chromium, which saves files in the test's folder."""
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        pytest.skip("needs a browser: apt install chromium chromium-driver")
+    webdriver = pytest.importorskip("selenium.webdriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    for flag in ("gpu", "quic", "background-networking", "component-update", "sync", "dev-shm-usage"):
+        options.add_argument(f"--disable-{flag}")
+    for flag in ("--headless", "--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND"):
+        options.add_argument(flag)
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.add_argument("--no-sandbox")  # which root cannot have
+    options.add_argument(f"--user-data-dir={tmp_path / 'profile'}")
+    options.add_experimental_option("prefs", {"download.default_directory": str(tmp_path)})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        yield opened
+
+
+def tick_and_save(browser, folder, ticks):
+    """A tick is a text on a card, and the start of one of its choices."""
+    from selenium.webdriver.support.wait import WebDriverWait
+
+    browser.get(Path(folder, "audit.html").resolve().as_uri())
+    cards = [(card.text, card) for card in browser.find_elements("tag name", "article")]
+    for text, choice in ticks:
+        labels = (label for words, card in cards if text in words for label in card.find_elements("tag name", "label"))
+        label = next(label for label in labels if label.text.startswith(choice))
+        browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", label)  # from under the footer
+        label.click()
+    assert "not saved" in browser.find_element("id", "count").text
+    browser.find_element("id", "save").click()
+    saved = Path("decisions.csv")
+    WebDriverWait(browser, 60, 0.05).until(lambda _: saved.exists() and saved.stat().st_size)
+    assert browser.get_log("browser") == []
+    return saved.rename(f"{folder}.csv")
+
+
+def test_in_a_browser_the_owner_ticks_and_saves_and_the_audit_applies_it(noisy, browser):
+    features, names = noisy
+    formula, script, quoted = "=1+1", "</script><script>alert('x')", '#Zoë "Z", O\'Neil; &amp;'
+    names[100] = names[10] = "pair"
+    names[30:33] = ["third"] * 3  # of the person who is p003 and p029
+    names = [{"p003": formula, "p005": script, "p002": quoted}.get(name, name) for name in names]
+    paths = [f'@ "a", <b>\'é/{row}.jpg' for row in range(len(names))]
+    source = write_embeddings(Path("vectors"), features, names, paths)
+    audit(source, "first")
+    ticks = [
+        (f"{formula} = p029", f"Merge as {formula}"),  # these three make a circle
+        ("p029 = third", "Merge as p029"),
+        (f"{formula} = third", "Merge as third"),
+        (quoted, "It is A: move 4 to p006"),
+        ("Left out\n21.jpg", "Drop it"),  # one of those four
+        ("Left out\n0.jpg", f"Move it to {script}"),
+    ]
+    file = tick_and_save(browser, "first", ticks)
+    with file.open(encoding="utf-8-sig", newline="") as opened:
+        assert not any(cell.startswith(("=", "@")) for row in csv.reader(opened) for cell in row)
+    (name,) = {each.text.rpartition(" ")[2] for each in browser.find_elements("tag name", "output") if each.text}
+    result = audit(source, "second", decisions=file)
+    assert (result.same_person, result.mixed_folders) == ([], ["pair"])
+    expected = kept_by("first") | {0: script} | dict.fromkeys((20, 22, 23), "p006")
+    expected |= dict.fromkeys((*range(30, 40), *range(290, 294)), unshield(name))
+    assert kept_by("second") == expected
+
+    file = tick_and_save(browser, "second", [("contested", "It is B")])  # this file has the first one's lines too
+    assert audit(source, "third", decisions=file).mixed_folders == []
+    del expected[10]
+    assert kept_by("third") == expected
+
+
+def test_the_audit_keeps_profiles_drops_wrong_photos_and_finds_duplicate_identities(real):
+    """The figures of docs/audit.md, on people who played no part in choosing the method. `pytest -s` prints them."""
+    data = read_embeddings(real / "cfp-embeddings")
+    rows = np.flatnonzero(np.isin(data.manifest.labels, halves(data.manifest.labels)[1]))
+    features, manifest = data.features[rows], data.manifest.take(rows)
+    owners = manifest.labels
+    profiles = np.array(["profile" in path for path in manifest.iter_paths()])
+    people = owners.max() + 1
+    figures = []
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        labels = owners.copy()
+        wrong = rng.random(len(labels)) < 0.05
+        labels[wrong] = (owners[wrong] + rng.integers(1, people, wrong.sum())) % people
+        split = rng.permutation(people)[:10]
+        for new, person in enumerate(split, people):
+            labels[rng.permutation(np.flatnonzero(labels == person))[::2]] = new
+        findings = find(Embeddings(features, Manifest.from_rows(((str(label), "") for label in labels), Path())))
+        pairs = {(pair.first, pair.second) for pair in findings.examination.duplicates}
+        planted = {(person, new) for new, person in enumerate(split, people)}
+        shares = [findings.kept[rows].mean() for rows in (profiles & ~wrong, ~profiles & ~wrong, wrong)]
+        contested = sum(mixed.contested for mixed in findings.mixed)
+        figures.append([*shares, len(pairs & planted), len(pairs - planted), len(findings.mixed), contested])
+    means = np.mean(figures, axis=0)
+    print("kept profiles, frontal and wrong photos; found and false pairs; mixed and contested", means.round(3))
+    kept_profiles, _, kept_wrong, found, false, _, _ = means
+    assert kept_profiles >= 0.85
+    assert kept_wrong <= 0.07
+    assert found >= 9.5
+    assert false <= 1

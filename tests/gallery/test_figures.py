@@ -6,8 +6,6 @@
 import numpy as np
 import pytest
 
-from insightface_cb.gallery.audit.examining import examine
-from insightface_cb.gallery.audit.findings import find
 from insightface_cb.gallery.evaluation import Trial, halves
 from insightface_cb.gallery.methods.sampling import Sampling
 from insightface_cb.gallery.noise import Noise
@@ -49,30 +47,3 @@ def test_our_method_misses_a_fifth_fewer_than_prungen_and_the_unit_mean(real, na
     prungen, unit_mean, ours = fnirs.T
     assert ours.mean() <= 0.8 * min(prungen.mean(), unit_mean.mean())
     assert (ours <= prungen + allowed).all()
-
-
-def test_the_audit_keeps_profiles_drops_wrong_photos_and_finds_doubled_people(real):
-    features, owners, profiles = held_out(real / "cfp-embeddings")
-    people = owners.max() + 1
-    figures = []
-    for seed in range(SPLITS):
-        rng = np.random.default_rng(seed)
-        labels = owners.copy()
-        wrong = rng.random(len(labels)) < 0.05
-        labels[wrong] = (owners[wrong] + rng.integers(1, people, wrong.sum())) % people
-        doubled = rng.permutation(people)[:10]
-        for new, person in enumerate(doubled, people):
-            labels[rng.permutation(np.flatnonzero(labels == person))[::2]] = new
-        findings = find(examine(features, labels), features)
-        examined = findings.examined
-        pairs = {(double.first, double.second) for double in examined.doubles}
-        planted = {(person, new) for new, person in enumerate(doubled, people)}
-        shares = [examined.kept[rows].mean() for rows in (profiles & ~wrong, ~profiles & ~wrong, wrong)]
-        figures.append([*shares, len(pairs & planted), len(pairs - planted), len(findings.mixed)])
-    means = np.mean(figures, axis=0)
-    print("kept profiles, frontal and wrong photos; found and false pairs; mixed folders", means.round(3), sep="\n")
-    kept_profiles, _, kept_wrong, found, false, _ = means
-    assert kept_profiles >= 0.85
-    assert kept_wrong <= 0.07
-    assert found >= 9.5
-    assert false <= 1

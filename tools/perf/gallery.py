@@ -1,4 +1,4 @@
-"""Gallery sampling, search and the audit, on synthetic identities. The paper's size needs 25 GB of scratch disk."""
+"""Gallery sampling and search, on synthetic identities. The paper's size needs 25 GB of scratch disk."""
 
 import argparse
 import shutil
@@ -14,11 +14,9 @@ from threadpoolctl import threadpool_limits
 from insightface_cb.cli import main
 from insightface_cb.formats.text import write_csv
 from insightface_cb.gallery import mean_shift
-from insightface_cb.gallery.audit.examining import doubtful_rows, examine
-from insightface_cb.gallery.scale import measure_scale
 from insightface_cb.gallery.search import half_squares, nearest
 from insightface_cb.metrics.vectors import unit
-from tools.perf.measuring import best_times, mapped, run, show, skip, watched
+from tools.perf.measuring import best_times, mapped, run, show, watched
 
 rng = np.random.default_rng(0)
 
@@ -67,7 +65,7 @@ def search(args: argparse.Namespace) -> None:
     compare(1, 20)
 
 
-def _write_vectors(args: argparse.Namespace, counts: list[int]) -> np.ndarray:
+def write_vectors(args: argparse.Namespace, counts: list[int]) -> np.ndarray:
     folder = args.scratch / "vectors"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
@@ -76,7 +74,7 @@ def _write_vectors(args: argparse.Namespace, counts: list[int]) -> np.ndarray:
     return mapped(folder / "features.npy", _identities(counts))
 
 
-def _timed(args: argparse.Namespace, *command: str) -> dict[str, float]:
+def timed(args: argparse.Namespace, *command: str) -> dict[str, float]:
     """The command, from the vectors to a folder that is then removed."""
     with watched() as seen, redirect_stdout(StringIO()):
         if main([*command, str(args.scratch / "vectors"), str(args.scratch / "out")]):
@@ -85,19 +83,19 @@ def _timed(args: argparse.Namespace, *command: str) -> dict[str, float]:
     return seen
 
 
-def _show_memory(what: str, seen: dict[str, float]) -> None:
+def show_memory(what: str, seen: dict[str, float]) -> None:
     show(f"{what}: memory", f"{seen['seconds']:.0f} s", seen["gigabytes"], 3, " GB", at_most=True)
 
 
 def building(args: argparse.Namespace) -> None:
     """PrunGen, whose time is linear, builds only the quarter."""
     counts = rng.integers(10, 221, 41_109 // args.shrink).tolist()
-    _write_vectors(args, counts[::4])
-    quarter = _timed(args, "gallery", "build")["seconds"]
-    prungen = _timed(args, "gallery", "build", "--method", "prungen")["seconds"]
-    _write_vectors(args, counts)
-    whole = _timed(args, "gallery", "build")
-    _show_memory(f"`gallery build` of {sum(counts):,} × 512, {len(counts):,} people", whole)
+    write_vectors(args, counts[::4])
+    quarter = timed(args, "gallery", "build")["seconds"]
+    prungen = timed(args, "gallery", "build", "--method", "prungen")["seconds"]
+    write_vectors(args, counts)
+    whole = timed(args, "gallery", "build")
+    show_memory(f"`gallery build` of {sum(counts):,} × 512, {len(counts):,} people", whole)
     each = whole["seconds"] / sum(counts) * sum(counts[::4])
     show(
         "The same, time for a vector against a quarter",
@@ -111,41 +109,12 @@ def building(args: argparse.Namespace) -> None:
 
 def one_large_identity(args: argparse.Namespace) -> None:
     count = 20_000 // args.shrink
-    _write_vectors(args, [count])
+    write_vectors(args, [count])
     for method in ("robust", "prungen"):
-        _show_memory(
-            f"One identity of {count:,} vectors, {method}", _timed(args, "gallery", "build", "--method", method)
-        )
-
-
-def _products_of_an_audit(features: np.ndarray, people: int, each: int) -> float:
-    """How many products of two vectors it makes: within folders, of doubtful photos with centres, and of centres."""
-    sample = features[: 500 * each]
-    labels = np.arange(len(sample)) // each
-    scale = measure_scale(sample, np.arange(len(sample)), labels)
-    doubtful = len(doubtful_rows(examine(sample, labels).fits, scale)) / len(sample)
-    return people * each**2 + doubtful * len(features) * people + people**2 / 2
-
-
-def auditing(args: argparse.Namespace) -> None:
-    people, each = 20_000 // args.shrink, 50
-    features = _write_vectors(args, [each] * people)
-    seen = _timed(args, "audit")
-    _show_memory(f"`audit` of {len(features):,} × 512, {people:,} people", seen)
-    what = "The same, against every photo times every centre"
-    if args.shrink > 1:
-        skip(what, "the products outweigh the rest only at full size")
-        return
-    photos, centres = np.array(features[:4096]), np.array(features[:people])
-    (seconds,) = best_times(lambda: photos @ centres.T)
-    per_product = seconds / len(photos) / people
-    every = per_product * len(features) * people
-    made = per_product * _products_of_an_audit(features, people, each)
-    measured = f"{every:.0f} s; the products that it makes take {made:.0f} s, and it {seen['seconds'] / made:.1f}× that"
-    show(what, measured, seen["seconds"] / every, 2, at_most=True)
+        show_memory(f"One identity of {count:,} vectors, {method}", timed(args, "gallery", "build", "--method", method))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shrink", type=int, default=1, metavar="N", help="build and audit 1/N of the people")
-    run([pruning, search, building, one_large_identity, auditing], parser)
+    parser.add_argument("--shrink", type=int, default=1, metavar="N", help="build 1/N of the people")
+    run([pruning, search, building, one_large_identity], parser)

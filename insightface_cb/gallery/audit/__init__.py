@@ -1,1 +1,1 @@
-"""What is wrong with a labelled set of faces: on arrays in `examining`, and in words in `findings`."""
+"""What is wrong with a labelled set of faces: `examination` on arrays, the owner's `corrections`, and `findings`."""
