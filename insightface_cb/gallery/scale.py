@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from insightface_cb.gallery.strangers import similarity, usual_and_std
 from insightface_cb.metrics.labels import rows_by_label
 from insightface_cb.metrics.vectors import unit
 
@@ -15,7 +16,7 @@ _COPY_DISTANCE = 0.07  # as a share of the strangers'
 _SAME_FILE = 1 - 1e-5
 _SMALL = 20_000  # vectors that are sampled again in about a second
 _LEAST_APART = 0.5  # in STDs
-_QUARTILE = 0.6745  # in STDs
+_TAIL_REACH = 1.3
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Scale:
     apart: float = 0.0  # an identity's only two photos are taken for two people if their similarity is below this
 
     def similarity(self, cosines: np.ndarray) -> np.ndarray:
-        return (cosines - np.float32(self.strangers)) / np.float32(1 - self.strangers)
+        return similarity(cosines, self.strangers)
 
     def fits(self, vectors: np.ndarray, members: np.ndarray) -> np.ndarray:
         """Each unit vector's similarity to the centre of the `members`, a mask, with the vector itself left out."""
@@ -50,8 +51,8 @@ def canonical_order(vectors: np.ndarray) -> np.ndarray:
     return np.argsort(vectors.view(f"V{vectors.shape[1] * vectors.itemsize}").ravel(), kind="stable")
 
 
-def _spread_over(folders: list[np.ndarray]) -> list[np.ndarray]:
-    return folders[:: len(folders) // _PEOPLE + 1]
+def _spread_over(identities: list[np.ndarray]) -> list[np.ndarray]:
+    return identities[:: len(identities) // _PEOPLE + 1]
 
 
 def _some_photos(features: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -80,11 +81,11 @@ def _strangers(people: list[np.ndarray], own_cosine: float | None) -> tuple[floa
     random_std = people[0].shape[1] ** -0.5
     if len(people) == 1:
         return 0.0, random_std
-    low, middle = np.quantile(_stranger_cosines(people), (0.25, 0.5)).tolist()  # the high ones may be no strangers
+    middle, std = usual_and_std(_stranger_cosines(people))
     room = max(1 - middle, 1e-6)
     if len(people) <= 3 and own_cosine is not None and room < 1.3 * (1 - own_cosine):  # one person, several names
         return 0.0, random_std
-    std = max((middle - low) / _QUARTILE / room, random_std)
+    std = max(std, random_std)
     standard_error = std / math.sqrt(math.comb(len(people), 2))
     return middle - room * standard_error, std
 
@@ -101,12 +102,17 @@ def _cut(fits: np.ndarray, std: float) -> float:
     return min(cut, float(np.quantile(fits, 0.75)) - 2 * std)
 
 
-def _apart(pairs: np.ndarray, std: float) -> float:
-    """From the similarities within identities: well below the poorer ones of those that are too high for chance."""
+def _apart(pairs: np.ndarray, std: float, cut: float) -> float:
+    """Below the tail of the similarities within identities, going by those that are too high for chance.
+
+    Under a weak model those are not the typical ones, so it falls twice as far as the cut.
+    """
+    apart = _LEAST_APART * std
     right = pairs[pairs > 2 * std]
-    if len(right) < 20:
-        return _LEAST_APART * std
-    return max(float(np.quantile(right, 0.1)) - 2.5 * std, _LEAST_APART * std)
+    if len(right) >= 20:
+        low, middle = np.quantile(right, (0.1, 0.5)).tolist()
+        apart = max(apart, low - _TAIL_REACH * (middle - low))
+    return min(apart, cut - max(2 * std - cut, 0))
 
 
 def measure_scale(features: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> Scale:
@@ -114,21 +120,21 @@ def measure_scale(features: np.ndarray, rows: np.ndarray, labels: np.ndarray) ->
 
     Where the people are too few to tell, it errs towards taking photos for the same person.
     """
-    folders = rows_by_label(labels)
-    people = [_some_photos(features, rows[folder]) for folder in _spread_over(folders)]
-    several = _spread_over([folder for folder in folders if len(folder) > 1])
-    albums = [_some_photos(features, rows[folder]) for folder in several]
-    albums = [photos for photos in albums if len(photos) > 1]
-    own_cosine = float(np.median([_own_cosine(photos) for photos in albums])) if albums else None
+    identities = rows_by_label(labels)
+    people = [_some_photos(features, rows[mine]) for mine in _spread_over(identities)]
+    several = _spread_over([mine for mine in identities if len(mine) > 1])
+    deep = [_some_photos(features, rows[mine]) for mine in several]
+    deep = [photos for photos in deep if len(photos) > 1]
+    own_cosine = float(np.median([_own_cosine(photos) for photos in deep])) if deep else None
     strangers, std = _strangers(people, own_cosine)
     scale = Scale(strangers, std, _USUAL_OWN, 2 * std, _LEAST_APART * std)
     if own_cosine is None:
         return scale
-    fits = np.concatenate([scale.fits(photos, np.ones(len(photos), bool)) for photos in albums])
-    own = (own_cosine - strangers) / (1 - strangers)
+    fits = np.concatenate([scale.fits(photos, np.ones(len(photos), bool)) for photos in deep])
+    own = float(similarity(np.array(own_cosine), strangers))
     cut = _cut(fits, std)
-    pairs = np.concatenate([(photos @ photos.T)[np.triu_indices(len(photos), 1)] for photos in albums])
-    return Scale(strangers, std, max(own, 0.0), cut, min(_apart(scale.similarity(pairs), std), cut))
+    pairs = np.concatenate([(photos @ photos.T)[np.triu_indices(len(photos), 1)] for photos in deep])
+    return Scale(strangers, std, max(own, 0.0), cut, _apart(scale.similarity(pairs), std, cut))
 
 
 def still_fits(stored: Scale, now: Scale) -> bool:

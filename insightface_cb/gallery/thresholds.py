@@ -2,12 +2,12 @@
 
 A gallery holds no strangers, so its own photos stand in for them, each compared with everybody but its owner. A large
 gallery's threshold is counted off their distances. A small one has too few for that, so a fitted curve limits it too.
-docs/gallery.md has the rates that this gives on real strangers.
+Photos of real strangers need only be counted. docs/thresholds.md has the rates that all this gives.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
 
 import numpy as np
 
@@ -17,14 +17,17 @@ from insightface_cb.gallery.methods.sampling import Sampling, flagged, sample_on
 from insightface_cb.gallery.scale import Scale, canonical_order
 from insightface_cb.gallery.search import half_squares, nearest
 from insightface_cb.gallery.splits import random_places
-from insightface_cb.gallery.strangers import FEW_PEOPLE, USUAL, Strangers, fit_strangers
+from insightface_cb.gallery.strangers import FEW_PEOPLE, USUAL, Strangers, fit_to_others, fit_to_own_people
+from insightface_cb.metrics.labels import rank_within_label
 from insightface_cb.metrics.open_set import threshold_at
-from insightface_cb.metrics.vectors import unit
+from insightface_cb.metrics.vectors import check_features, group_sums, unit
 
 DEFAULT_FPIR = 0.01
 _LEAST_PHOTOS, _MOST_PHOTOS = 5000, 50_000  # to hold out
 _SOME_MATCHES, _ENOUGH_MATCHES = 2, 10  # people × FPIR from which counting may overrule the curve, and replaces it
 _PROBES, _MOST_OF_ONE = 1000, 100  # photos that are left out in turn, and that are read of one person
+_LEAST_MATCHES, _LEAST_PEOPLE = 3, 0.5  # real strangers' photos × FPIR, and their number × FPIR
+_AT_ONCE = 1 << 14
 _CURVE_VECTORS = 2000
 _CURVE_AIM = 0.5  # of the target: aimed at all of it, the curve sometimes passed it on LFW
 _NO_CHANCE = 0.001  # an FPIR
@@ -61,14 +64,17 @@ class SampledGallery:
 
     vectors: np.ndarray
     labels: np.ndarray  # of the vectors; they ascend from 0, and leave none out
-    contested: np.ndarray  # for each label
     sampling: Sampling
     scale: Scale
     photos_of: Callable[[int], SourcePhotos]
 
-    def shuffled_people(self) -> Iterator[int]:
-        """The labels of those who can be named."""
-        return iter(np.random.default_rng(0).permutation(np.flatnonzero(~self.contested)).tolist())
+    @property
+    def people(self) -> int:
+        return int(self.labels[-1]) + 1
+
+    def some_people(self, count: int) -> list[int]:
+        """Up to `count` labels, in a fixed random order."""
+        return np.random.default_rng(0).permutation(self.people)[:count].tolist()
 
     def rows_of(self, labels: np.ndarray) -> np.ndarray:
         """For each label, the start and the end of its vectors."""
@@ -134,7 +140,7 @@ def calibrate(vectors: np.ndarray, labels: np.ndarray, photos: np.ndarray, owner
     people = int(labels[-1]) + 1
     if people < 3:
         raise NoThreshold(f"it takes 3 people to see how alike a model makes strangers, and the gallery has {people}")
-    strangers = fit_strangers(vectors, labels, photos, owners)
+    strangers = fit_to_own_people(vectors, labels, photos, owners)
     _check_telling(strangers)
     if people < FEW_PEOPLE and strangers.size <= _PLAINLY_USUAL:
         strangers = USUAL
@@ -185,7 +191,7 @@ def _held_out(gallery: SampledGallery, count: int) -> tuple[np.ndarray, np.ndarr
 
     Wrong photos are left out, as they may show someone else in the gallery.
     """
-    people = list(islice(gallery.shuffled_people(), count))
+    people = gallery.some_people(count)
     photos = []
     for label in people:
         source = gallery.photos_of(label)
@@ -203,7 +209,7 @@ def _held_out(gallery: SampledGallery, count: int) -> tuple[np.ndarray, np.ndarr
 def estimate_threshold(gallery: SampledGallery, fpir: float) -> float:
     """The threshold for the target `fpir`, from the gallery's own people."""
     count = photos_needed(fpir)
-    people = int((~gallery.contested).sum())
+    people = gallery.people
     if people < 3:
         raise NoThreshold(f"it takes 3 people to see how alike a model makes strangers, and the gallery has {people}")
     photos, owners = _held_out(gallery, count)
@@ -212,9 +218,9 @@ def estimate_threshold(gallery: SampledGallery, fpir: float) -> float:
 
 def share_found(gallery: SampledGallery, threshold: float) -> float | None:
     """The share of known people's photos that get their name, each left out of its own person's vectors."""
-    people = int((~gallery.contested).sum())
+    people = gallery.people
     probes, owners, own_distances = [], [], []
-    for label in islice(gallery.shuffled_people(), _LEAST_PHOTOS):
+    for label in gallery.some_people(_LEAST_PHOTOS):
         source = gallery.photos_of(label)
         if len(source.features) < 2:
             continue
@@ -235,7 +241,7 @@ def share_found(gallery: SampledGallery, threshold: float) -> float | None:
     if not probes:
         return None
     limits = np.full(len(probes), threshold)
-    if len(gallery.contested) > 1:
+    if gallery.people > 1:
         others_distances = nearest(gallery.vectors, np.array(probes), skip=gallery.rows_of(np.array(owners)))[1]
         limits = np.minimum(limits, others_distances)
     return float(np.mean(np.array(own_distances) < limits))
@@ -246,14 +252,88 @@ def calibrate_on_gallery(gallery: SampledGallery, fpir: float) -> Calibrated:
     return Calibrated(threshold, share_found(gallery, threshold))
 
 
+@dataclass(frozen=True)
+class StrangerDistances:
+    """How near photos of real strangers come to a gallery."""
+
+    distances: np.ndarray
+    people: np.ndarray  # a number for the person in each photo
+    enrolled: tuple[tuple[int, int], ...] = ()  # those left out, as in `Calibrated`
+
+
+def distances_of_strangers(
+    gallery: SampledGallery, features: np.ndarray, identities: np.ndarray | None, fpir: float
+) -> StrangerDistances:
+    """Without `identities`, each photo shows another person. Those who seem to be enrolled are left out."""
+    photos_needed(fpir)
+    check_features(features, "the strangers' features")
+    if features.shape[1] != gallery.vectors.shape[1]:
+        raise UserError(
+            f"The strangers' vectors have {features.shape[1]} dimensions and the gallery's "
+            f"{gallery.vectors.shape[1]}. Embed both with one model."
+        )
+    _, first_rows, people = np.unique(
+        np.arange(len(features)) if identities is None else identities, return_index=True, return_inverse=True
+    )
+    _check_enough(people, fpir)
+    halves = half_squares(gallery.vectors)
+    blocks = (unit(features[start : start + _AT_ONCE]) for start in range(0, len(features), _AT_ONCE))
+    distances = np.concatenate([nearest(gallery.vectors, block, halves)[1] for block in blocks])
+    centres = unit(group_sums(features, people, len(first_rows), normalise=True))
+    rows = nearest(gallery.vectors, centres, halves)[0]
+    curve = fit_to_others(gallery.vectors, gallery.labels, centres)
+    enrolled = _beyond_chance(centres, gallery.vectors[rows], curve, gallery.people, fpir)
+    pairs = zip(first_rows[enrolled].tolist(), gallery.labels[rows[enrolled]].tolist(), strict=True)
+    real = ~enrolled[people]
+    _check_enough(people[real], fpir, int(enrolled.sum()))
+    return StrangerDistances(distances[real], people[real], tuple(pairs))
+
+
+def _beyond_chance(photos: np.ndarray, matches: np.ndarray, curve: Strangers, people: int, fpir: float) -> np.ndarray:
+    """Which unit `photos` are closer to their `matches` than a stranger comes to any of so many `people`."""
+    cosines = np.einsum("ij,ij->i", photos, unit(matches)).astype(np.float64)
+    return people * curve.chance_above(cosines) < min(_NO_CHANCE, fpir / 10)
+
+
+def _enough(people: np.ndarray, fpir: float) -> bool:
+    counts = np.unique(people, return_counts=True)[1]
+    if not len(counts):
+        return False
+    return len(counts) * fpir + 1e-9 >= max(_LEAST_MATCHES * float(np.mean(1 / counts)), _LEAST_PEOPLE)
+
+
+def _check_enough(people: np.ndarray, fpir: float, enrolled: int = 0) -> None:
+    if _enough(people, fpir):
+        return
+    besides = f", besides {enrolled:,} people who seem to be in the gallery," if enrolled else ""
+    raise UserError(
+        f"{len(people):,} photos of {len(np.unique(people)):,} strangers{besides} are too few for an FPIR of {fpir:g}. It takes "
+        f"{math.ceil(_LEAST_MATCHES / fpir):,} people with one photo each, or {math.ceil(_LEAST_PEOPLE / fpir):,} with "
+        f"{_LEAST_MATCHES / _LEAST_PEOPLE:g} each. Give more, or a higher {option('fpir')}."
+    )
+
+
+def threshold_from(strangers: StrangerDistances, fpir: float) -> float | None:
+    """The largest threshold at which the share of strangers named, plus its standard error, is within `fpir`.
+
+    Each person counts once, with the share of their photos that are named. None if they are too few for `fpir`.
+    """
+    if not _enough(strangers.people, fpir):
+        return None
+    order = np.argsort(strangers.distances, kind="stable")
+    people = strangers.people[order]
+    counts = np.bincount(people)
+    steps = 1 / counts[people]
+    named = np.cumsum(steps)
+    variances = np.cumsum((2 * rank_within_label(people) + 1) * steps**2)  # each person's share, squared and summed
+    within = np.count_nonzero(named + np.sqrt(variances) <= fpir * np.count_nonzero(counts))
+    return float(strangers.distances[order[max(within - 1, 0)]])
+
+
 def calibrate_on_strangers(
     gallery: SampledGallery, features: np.ndarray, identities: np.ndarray | None, fpir: float
 ) -> Calibrated:
-    """From photos of people who are not in the gallery. Without `identities`, each shows another person."""
-    photos_needed(fpir)
-    if len(features) * fpir < 3:
-        raise UserError(f"{len(features):,} photos of strangers are too few for an FPIR of {fpir:g}.")
-    distances = nearest(gallery.vectors, unit(features))[1]
-    threshold = threshold_at(distances, fpir * (1 - (len(features) * fpir) ** -0.5))
-    assert threshold is not None
-    return Calibrated(threshold, share_found(gallery, threshold))
+    strangers = distances_of_strangers(gallery, features, identities, fpir)
+    threshold = threshold_from(strangers, fpir)
+    assert threshold is not None  # too few were refused
+    return Calibrated(threshold, share_found(gallery, threshold), strangers.enrolled)

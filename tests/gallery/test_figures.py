@@ -1,4 +1,4 @@
-"""The figures of docs/gallery-methods.md and docs/audit.md, on people who played no part in choosing the method.
+"""The figures of docs/gallery-methods.md, on people who played no part in choosing the method.
 
 `pytest -s` prints them.
 """

@@ -101,7 +101,7 @@ def _second_core(vectors: np.ndarray, first: np.ndarray, scale: Scale) -> np.nda
     if within.min() <= max(_COHERENT * scale.own, 3 * scale.std):
         return None
     between = scale.similarity(ones.mean(axis=0) @ others.mean(axis=0))
-    return second if between < _APART * np.sqrt(within.prod()) else None
+    return second if between < max(_APART * np.sqrt(within.prod()), scale.apart) else None
 
 
 def _rising(stds: np.ndarray) -> np.ndarray:
@@ -190,11 +190,12 @@ def _grouped(vectors: np.ndarray, scale: Scale) -> _Groups:
 def _as_confirmed(vectors: np.ndarray, found: _Groups, confirmed: np.ndarray, scale: Scale) -> _Groups:
     """The name goes to the groups of the confirmed photos.
 
-    A confirmed photo that is like no other joins the main person, if there is one beyond contest.
+    A main person with twice their photos stays too, as those are then likely to be hard photos of that person.
     """
     owners = np.setdiff1d(found.groups[confirmed], [_ALONE])
-    if not len(owners) and not found.contested:
-        owners = np.array([0])
+    theirs = max(np.isin(found.groups, owners).sum(), 1)
+    if not found.contested and (found.groups == 0).sum() >= 2 * theirs:
+        owners = np.union1d(owners, [0])
     to_confirmed = scale.fits(vectors, confirmed)
     alike = (found.groups == _ALONE) & (to_confirmed >= max(_AGREE * scale.own, scale.cut))
     kept = confirmed | alike | np.isin(found.groups, owners)
