@@ -13,7 +13,7 @@ from insightface_cb.specs import ALL_GALLERY_METHODS, DEFAULT_FPIR, GALLERY_SPLI
 from insightface_cb.system.files import AnyPath
 
 if TYPE_CHECKING:
-    from insightface_cb.gallery.comparison import MethodComparison, MethodScores, Tuning
+    from insightface_cb.gallery.evaluation import MethodComparison, MethodScores, Tuning
 
 EmbeddingsFolder = Annotated[AnyPath, Option("an embeddings folder, with identities", PATH)]
 MinImages = Annotated[int | None, Option("mates are those with more images than this", COUNT)]
@@ -34,8 +34,7 @@ def evaluate_gallery(
     **options: Unpack[_EvaluateOptions],
 ) -> "MethodComparison":
     """Score one method, or all, by the paper's protocol."""
-    from insightface_cb.gallery import evaluation
-    from insightface_cb.gallery.comparison import MethodComparison, MethodScores
+    from insightface_cb.gallery.evaluation import MethodComparison, MethodScores, evaluate
     from insightface_cb.gallery.methods.sampling import Sampling
     from insightface_cb.models.embeddings import read_embeddings
 
@@ -45,7 +44,7 @@ def evaluate_gallery(
     else:
         samplings = [Sampling(name, **parameters) for name in ALL_GALLERY_METHODS]
     data = read_embeddings(embeddings, **taken(ManifestOptions, options))
-    summaries = evaluation.evaluate(
+    summaries = evaluate(
         data.features, data.manifest.labels, samplings, fpir=fpir, min_images=min_images, splits=splits
     )
     return MethodComparison(splits, [MethodScores(**summary) for summary in summaries])
@@ -86,12 +85,11 @@ def tune_gallery(
     **reading: Unpack[ManifestOptions],
 ) -> "Tuning":
     """Choose the method and its parameters on half of the identities, and report on the other half."""
-    from insightface_cb.gallery import evaluation
-    from insightface_cb.gallery.comparison import MethodScores, Tuning
+    from insightface_cb.gallery.evaluation import MethodScores, Tuning, tune
     from insightface_cb.models.embeddings import read_embeddings
 
     data = read_embeddings(embeddings, **reading)
-    best = evaluation.tune(data.features, data.manifest.labels, fpir=fpir, min_images=min_images)
+    best = tune(data.features, data.manifest.labels, fpir=fpir, min_images=min_images)
     return Tuning(**{**best, "held_out": [MethodScores(**summary) for summary in best["held_out"]]})
 
 

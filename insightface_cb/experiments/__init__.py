@@ -13,7 +13,7 @@ from insightface_cb.experiments.subsets import DATASETS, Tail
 from insightface_cb.experiments.tabulating import Layout
 from insightface_cb.experiments.training.feasibility import Experiment, Trained
 from insightface_cb.experiments.training.recipe import TrainingRecipe
-from insightface_cb.gallery.noise import Noise
+from insightface_cb.gallery.splits import Noise
 from insightface_cb.specs import PAPER_LOSSES as LOSSES
 
 __all__ = [

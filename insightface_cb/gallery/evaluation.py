@@ -11,13 +11,12 @@ from insightface_cb.errors import UserError, option
 from insightface_cb.gallery.methods.sampling import Sampling, labelled, sample_identities
 from insightface_cb.gallery.search import half_squares, nearest
 from insightface_cb.gallery.splits import Split, split
-from insightface_cb.gallery.thresholds import DEFAULT_FPIR
 from insightface_cb.metrics.open_set import OpenSet
 from insightface_cb.metrics.vectors import unit
-from insightface_cb.specs import ALL_GALLERY_METHODS, DEFAULT_GALLERY_METHOD
+from insightface_cb.options import COUNT, RATE
+from insightface_cb.specs import ALL_GALLERY_METHODS, DEFAULT_FPIR, DEFAULT_GALLERY_METHOD, GALLERY_SPLITS
 from insightface_cb.system.progress import Progress
 
-SPLITS = 5
 FPIRS = (0.001, 0.005, 0.01, 0.05, 0.1)
 CURVE = tuple(np.logspace(-4, 0, 41)[:-1].tolist())
 BANDWIDTHS, RADII, RATIOS = (0.6, 0.7, 0.8, 0.9, 1.0, 1.1), (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.2), (0.2, 0.6, 1.0)
@@ -35,6 +34,39 @@ class TrialScores:
     vectors_per_identity: float
     search_microseconds: float  # for one probe, when many are searched together
     curve: list[float | None]  # FNIR at each FPIR of CURVE
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodScores(Sampling):
+    """A setting, and its means over the splits. None is a rate that the probes are too few to resolve."""
+
+    fpir: float
+    fnir: float | None
+    fnir_std: float | None
+    precision: float | None
+    recall: float | None
+    vectors_per_identity: float
+    search_microseconds: float
+    fnir_at_fpir: dict[str, float | None]
+    curve: list[list[float]]  # of FPIR and FNIR
+
+
+@dataclass(frozen=True)
+class MethodComparison:
+    splits: int
+    methods: list[MethodScores]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning(Sampling):
+    """The best of so many `candidates` on some identities, and how it does on others."""
+
+    fnir: float | None
+    tuning_fnir: float
+    tuning_identities: int
+    reporting_identities: int
+    candidates: int
+    held_out: list[MethodScores]  # the best setting first
 
 
 @dataclass(frozen=True)
@@ -74,10 +106,14 @@ class Trial:
 
     def run(self, sampling: Sampling, fpir: float = DEFAULT_FPIR) -> TrialScores:
         vectors, labels, contested = self._gallery(sampling)
-        probes, mates = np.concatenate([self.split.mates, self.split.non_mates]), len(self.split.mates)
-        halves, found, seconds = half_squares(vectors), [], 0.0
+        probes = np.concatenate([self.split.mates, self.split.non_mates])
+        mates = len(self.split.mates)
+        halves = half_squares(vectors)
+        found = []
+        seconds = 0.0
         for start in range(0, len(probes), _AT_ONCE):
-            block, started = unit(self.features[probes[start : start + _AT_ONCE]]), time.perf_counter()
+            block = unit(self.features[probes[start : start + _AT_ONCE]])
+            started = time.perf_counter()
             found.append(nearest(vectors, block, halves))
             seconds += time.perf_counter() - started
         rows, distances = map(np.concatenate, zip(*found, strict=True))
@@ -128,6 +164,12 @@ def _compare(
     return [_summary(sampling, mine, fpir) for sampling, mine in zip(samplings, trials, strict=True)]
 
 
+def _check(fpir: float, splits: int = GALLERY_SPLITS) -> None:
+    for name, value, bounds in (("fpir", fpir, RATE), ("splits", splits, COUNT)):
+        if bounds.accept(value) is None:
+            raise UserError(f"{option(name, value)} is not {bounds}.")
+
+
 def evaluate(
     features: np.ndarray,
     identities: Sequence[Any] | np.ndarray,
@@ -135,9 +177,10 @@ def evaluate(
     *,
     fpir: float = DEFAULT_FPIR,
     min_images: int | None = None,
-    splits: int = SPLITS,
+    splits: int = GALLERY_SPLITS,
 ) -> list[dict[str, Any]]:
     """For each sampling, its means over the seeded splits."""
+    _check(fpir, splits)
     features, _, labels = labelled(features, identities)
     return _compare(features, labels, [split(labels, seed, min_images) for seed in range(splits)], samplings, fpir)
 
@@ -155,8 +198,8 @@ def candidates() -> list[Sampling]:
 
 def halves(labels: np.ndarray, most_rows: int | None = None) -> list[np.ndarray]:
     """The identities in two halves of like depth: one to choose on, and one to report on."""
-    rng, counts = np.random.default_rng(0), np.bincount(labels)
-    people = rng.permutation(len(counts))
+    counts = np.bincount(labels)
+    people = np.random.default_rng(0).permutation(len(counts))
     if most_rows:
         people = people[: max(100, int(np.searchsorted(np.cumsum(counts[people]), 2 * most_rows)))]
     people = people[np.argsort(counts[people], kind="stable")]
@@ -174,18 +217,22 @@ def tune(
 
     A tie goes to the smaller gallery, then to the earlier candidate. Each half is cut to about 40,000 vectors.
     """
+    _check(fpir)
     features, _, labels = labelled(features, identities)
     choosing, reporting = halves(labels, _TUNING_ROWS)
-    tried, splits = candidates(), [split(labels, seed, min_images, choosing) for seed in range(3)]
-    if min(len(chosen.non_mates) for chosen in splits) * fpir < 1:
+    tried = candidates()
+    splits = [split(labels, seed, min_images, choosing) for seed in range(3)]
+    non_mates = min(len(chosen.non_mates) for chosen in splits)
+    if non_mates * fpir < 1:
         raise UserError(
-            f"Half of the identities give only {min(len(chosen.non_mates) for chosen in splits):,} non-mate probes, "
+            f"Half of the identities give only {non_mates:,} non-mate probes, "
             f"too few for an FPIR of {fpir:g}. Give more data, or a higher {option('fpir')}."
         )
     scores = _compare(features, labels, splits, tried, fpir)
     best = min(range(len(tried)), key=lambda at: (round(scores[at]["fnir"], 9), scores[at]["vectors_per_identity"]))
     shown = list(dict.fromkeys([tried[best], *map(Sampling, (DEFAULT_GALLERY_METHOD, "prungen", "sgl", "raw"))]))
-    held_out = _compare(features, labels, [split(labels, s, min_images, reporting) for s in range(SPLITS)], shown, fpir)
+    splits = [split(labels, seed, min_images, reporting) for seed in range(GALLERY_SPLITS)]
+    held_out = _compare(features, labels, splits, shown, fpir)
     sizes = {"tuning_identities": len(choosing), "reporting_identities": len(reporting), "candidates": len(tried)}
     return {
         **asdict(tried[best]),

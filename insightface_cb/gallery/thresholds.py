@@ -21,8 +21,8 @@ from insightface_cb.gallery.strangers import FEW_PEOPLE, USUAL, Strangers, fit_t
 from insightface_cb.metrics.labels import rank_within_label
 from insightface_cb.metrics.open_set import threshold_at
 from insightface_cb.metrics.vectors import check_features, group_sums, unit
+from insightface_cb.specs import DEFAULT_FPIR  # noqa: F401
 
-DEFAULT_FPIR = 0.01
 _LEAST_PHOTOS, _MOST_PHOTOS = 5000, 50_000  # to hold out
 _SOME_MATCHES, _ENOUGH_MATCHES = 2, 10  # people × FPIR from which counting may overrule the curve, and replaces it
 _PROBES, _MOST_OF_ONE = 1000, 100  # photos that are left out in turn, and that are read of one person
@@ -307,9 +307,10 @@ def _check_enough(people: np.ndarray, fpir: float, enrolled: int = 0) -> None:
         return
     besides = f", besides {enrolled:,} people who seem to be in the gallery," if enrolled else ""
     raise UserError(
-        f"{len(people):,} photos of {len(np.unique(people)):,} strangers{besides} are too few for an FPIR of {fpir:g}. It takes "
-        f"{math.ceil(_LEAST_MATCHES / fpir):,} people with one photo each, or {math.ceil(_LEAST_PEOPLE / fpir):,} with "
-        f"{_LEAST_MATCHES / _LEAST_PEOPLE:g} each. Give more, or a higher {option('fpir')}."
+        f"{len(people):,} photos of {len(np.unique(people)):,} strangers{besides} are too few for an FPIR of {fpir:g}. "
+        f"It takes {math.ceil(_LEAST_MATCHES / fpir):,} people with one photo each, or "
+        f"{math.ceil(_LEAST_PEOPLE / fpir):,} with {_LEAST_MATCHES / _LEAST_PEOPLE:g} each. "
+        f"Give more, or a higher {option('fpir')}."
     )
 
 

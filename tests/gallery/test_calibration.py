@@ -3,12 +3,22 @@
 import numpy as np
 import pytest
 from helpers import clustered_people
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
 
 from insightface_cb.errors import UserError
 from insightface_cb.gallery import Gallery
+from insightface_cb.gallery.thresholds import (
+    StrangerDistances,
+    calibrate_on_gallery,
+    calibrate_on_strangers,
+    share_found,
+    threshold_from,
+)
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.models.embeddings import read_embeddings
-from tools.thresholds import People, raised, trials
+from tools.thresholds import Design, People, raised, sampled_gallery, trials
 
 
 def named(gallery, probes, **options):
@@ -23,7 +33,7 @@ def lfw(real):
 @pytest.mark.parametrize("method", ["robust", "prungen", "raw"])
 @pytest.mark.parametrize(("size", "count"), [(3, 30), (12, 20), (143, 3)])
 def test_the_promise_holds_on_lfw(lfw, method, size, count):
-    rates = trials(lfw, size, count, method)
+    rates = trials(lfw, Design(size, method), count)
     assert rates.refused <= 0.1
     assert rates.mean_named <= 0.01
     assert rates.high_named <= 0.025
@@ -32,8 +42,8 @@ def test_the_promise_holds_on_lfw(lfw, method, size, count):
 
 def test_it_holds_or_is_refused_where_all_cosines_run_high(lfw):
     high = raised(lfw)
-    assert trials(high, 5, 10, "robust").refused == 1
-    rates = trials(high, 25, 10, "robust")
+    assert trials(high, Design(5), 10).refused == 1
+    rates = trials(high, Design(25), 10)
     assert (rates.refused, rates.mean_named <= 0.01, rates.found >= 0.85) == (0, True, True)
 
 
@@ -83,6 +93,88 @@ def test_the_threshold_follows_the_gallery_and_the_target(rng):
 )
 def test_without_a_safe_threshold_the_option_is_named(features, reason):
     gallery = Gallery.build(features, list(range(len(features))))
-    with pytest.raises(UserError, match=f"No safe threshold.*{reason}.*`threshold`"):
+    with pytest.raises(UserError, match=f"No safe threshold.*{reason}.*`strangers`.*`threshold`"):
         gallery.identify(features)
     assert named(gallery, features, threshold=0.5) == 1
+
+
+def test_real_strangers_find_more_under_dlib_and_keep_to_the_target(real):
+    dlib = People.of(read_embeddings(real / "cfp-frontal-dlib"), half=1)
+    estimated, counted = (trials(dlib, Design(60, photos=1, strangers=count), 10) for count in (0, 100))
+    assert max(estimated.mean_named, counted.mean_named) <= 0.01
+    assert counted.found > estimated.found > 0.65
+
+
+def people_and_gallery(rng, enrolled, people, each=6, spread=0.7, method="robust"):
+    features = unit(clustered_people(rng, people=people, each=each, width=64, spread=spread)[0])
+    labels = np.repeat(np.arange(people), each)
+    inside = labels < enrolled
+    return features[~inside], labels[~inside], sampled_gallery(features[inside], labels[inside], method)[0]
+
+
+@pytest.mark.parametrize("each", [1, 6])
+def test_a_count_of_real_strangers_keeps_to_the_target_four_times_in_five(rng, each):
+    """A person's photos come about equally near, and a distance is its own true rate."""
+    people = np.repeat(np.arange(1000), each)
+    draws = (rng.random(1000)[people] + 1e-6 * rng.random(len(people)) for _ in range(200))
+    rates = np.array([threshold_from(StrangerDistances(distances, people), 0.01) for distances in draws])
+    assert np.mean(rates <= 0.01) >= 0.8
+    assert rates.mean() > 0.006
+
+
+@given(st.integers(0, 10_000), st.sampled_from([0.0503, 0.2003]))
+def test_the_count_is_that_of_a_plain_loop(seed, fpir):
+    rng = np.random.default_rng(seed)
+    people = np.repeat(np.arange(100), rng.integers(1, 5, 100))
+    distances = rng.random(len(people))
+
+    def within(distance):
+        shares = np.bincount(people, distances <= distance) / np.bincount(people)
+        return shares.sum() + np.linalg.norm(shares) <= fpir * 100
+
+    threshold = threshold_from(StrangerDistances(distances, people), fpir)
+    assert within(threshold)
+    assert not within(distances[distances > threshold].min())
+
+
+@pytest.mark.parametrize("enrolled", [1, 30])
+def test_strangers_who_are_enrolled_are_listed_and_left_out(rng, enrolled):
+    features, labels, gallery = people_and_gallery(rng, enrolled, 300)
+    alone = calibrate_on_strangers(gallery, features, labels, 0.01)
+    again = gallery.photos_of(0).features + 0.02 * rng.normal(size=(6, 64))
+    mixed = calibrate_on_strangers(gallery, np.concatenate([features, again]), np.append(labels, [999] * 6), 0.01)
+    assert (alone.enrolled, mixed.enrolled) == ((), ((len(features), 0),))
+    assert mixed.threshold == pytest.approx(alone.threshold, abs=1e-6)
+    assert 0.002 < np.mean(cdist(features, gallery.vectors).min(axis=1) < alone.threshold) <= 0.01
+
+
+def test_strangers_who_cannot_settle_it_are_refused(rng):
+    features, labels, gallery = people_and_gallery(rng, 60, 110)
+    calibrate_on_strangers(gallery, features, labels, 0.01)
+    with pytest.raises(UserError, match=r"299 photos of 299 strangers are too few.*300 people"):
+        calibrate_on_strangers(gallery, features[1:], None, 0.01)
+    with pytest.raises(UserError, match="300 photos of 10 strangers are too few"):
+        calibrate_on_strangers(gallery, features, labels // 5, 0.01)
+    with pytest.raises(UserError, match="32 dimensions"):
+        calibrate_on_strangers(gallery, features[:, :32], labels, 0.01)
+    own = np.concatenate([gallery.photos_of(label).features for label in range(60)])
+    with pytest.raises(UserError, match="besides 60 people who seem to be in the gallery"):
+        calibrate_on_strangers(gallery, own, np.repeat(np.arange(60), 6), 0.01)
+
+
+@pytest.mark.parametrize("method", ["robust", "sgl", "raw"])
+def test_the_share_found_is_close_to_that_of_new_photos(rng, method):
+    features = unit(clustered_people(rng, people=100, each=16, width=128, spread=1.0)[0])
+    labels = np.repeat(np.arange(100), 16)
+    inside = np.arange(1600) % 2 == 0
+    gallery = sampled_gallery(features[inside], labels[inside], method)[0]
+    distances = cdist(features[~inside], gallery.vectors)
+    right = gallery.labels[distances.argmin(axis=1)] == labels[~inside]
+    threshold = np.quantile(distances.min(axis=1), 0.8)
+    truth = np.mean(right & (distances.min(axis=1) < threshold))
+    assert truth - 0.1 < share_found(gallery, threshold) < truth + 0.03  # a person is one photo short
+
+
+def test_copies_of_one_photo_give_no_share_found(rng):
+    features = np.repeat(rng.normal(size=(20, 64)), 2, axis=0)
+    assert calibrate_on_gallery(sampled_gallery(features, np.repeat(np.arange(20), 2), "robust")[0], 0.01).found is None

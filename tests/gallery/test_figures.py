@@ -8,8 +8,7 @@ import pytest
 
 from insightface_cb.gallery.evaluation import Trial, halves
 from insightface_cb.gallery.methods.sampling import Sampling
-from insightface_cb.gallery.noise import Noise
-from insightface_cb.gallery.splits import Split, random_places, split
+from insightface_cb.gallery.splits import Noise, Split, random_places, split
 from insightface_cb.models.embeddings import read_embeddings
 
 SPLITS = 10

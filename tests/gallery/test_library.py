@@ -24,8 +24,7 @@ from insightface_cb.gallery import (
 )
 from insightface_cb.gallery.evaluation import Trial, halves
 from insightface_cb.gallery.methods import pruning, sampling
-from insightface_cb.gallery.noise import Noise
-from insightface_cb.gallery.splits import split
+from insightface_cb.gallery.splits import Noise, split
 
 
 @st.composite
@@ -189,6 +188,9 @@ def test_bad_arrays_are_refused(rng):
     features, names = clustered_people(rng, people=3)
     with pytest.raises(UserError, match="30 vectors and 29 identities"):
         Gallery.build(features, names[1:])
+    for function in (evaluate, tune):
+        with pytest.raises(UserError, match="`fpir=5` is not a number above 0"):
+            function(features, names, fpir=5)
     with pytest.raises(UserError, match="`top=0`"):
         Gallery.build(features, names).rank(features, 0)
 

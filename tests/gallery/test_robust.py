@@ -8,17 +8,17 @@ from hypothesis import strategies as st
 
 from insightface_cb.errors import UserError
 from insightface_cb.gallery import duplicates as doubles
-from insightface_cb.gallery import scale
 from insightface_cb.gallery.duplicates import same_person
 from insightface_cb.gallery.evaluation import Trial
 from insightface_cb.gallery.methods import robust
 from insightface_cb.gallery.methods.robust import Verdict
-from insightface_cb.gallery.methods.sampling import Sampling, flagged, sample_identities
-from insightface_cb.gallery.noise import Noise
-from insightface_cb.gallery.scale import Scale, measure_scale, scale_after_change
-from insightface_cb.gallery.splits import split
+from insightface_cb.gallery.methods.sampling import Sampling, flagged, sample_identities, sample_one
+from insightface_cb.gallery.scale import Scale, measure_scale, still_fits
+from insightface_cb.gallery.splits import Noise, Split, split
+from insightface_cb.specs import ALL_GALLERY_METHODS
 
 WIDTH = 256
+SCALE = Scale(0, 0.0625, 0.67, 0.25, 0.25)  # of `photos`
 high_cosines_too = pytest.mark.parametrize("offset", [0, 5])
 
 
@@ -145,14 +145,76 @@ def test_near_copies_are_those_of_a_plain_loop(rng, monkeypatch):
     assert robust.judge(vectors, limits).originals.tolist() == expected
 
 
-def test_a_large_gallery_keeps_its_scale_until_that_no_longer_fits(rng, monkeypatch):
+def test_a_scale_still_fits_after_a_small_change_and_not_after_a_large_one(rng):
     labels = np.repeat(np.arange(100), 5)
     features = photos(rng, labels)
     stored = measured(features[:-5], labels[:-5])
-    assert scale_after_change(stored, features, labels) == measured(features, labels) != stored
-    monkeypatch.setattr(scale, "_SMALL", 100)
-    assert scale_after_change(stored, features, labels) == stored
-    assert scale_after_change(stored, photos(rng, labels, spread=1.2), labels) != stored
+    assert still_fits(stored, measured(features, labels))
+    assert not still_fits(stored, measured(photos(rng, labels, spread=1.2), labels))
+
+
+def test_the_scale_of_a_large_gallery_does_not_depend_on_the_order_of_its_rows(rng):
+    labels = np.repeat(np.arange(700), rng.choice([1, 3, 20], 700))
+    features = photos(rng, labels)
+    order = rng.permutation(len(labels))
+    assert measure_scale(features, order, labels[order]) == measured(features, labels)
+
+
+@pytest.mark.parametrize(
+    ("owners", "confirmed", "kept"),
+    [
+        ("AB", [1], "B"),
+        ("AB", [0, 1], "AB"),
+        ("AAABBB", [0], "A"),
+        ("AAABBB", [5], "B"),
+        ("AAABBB", [0, 5], "AB"),
+        ("AAABBBCCC", [0], "A"),
+        ("AAABBBCCC", [3], "B"),
+        ("AAABBBCCC", [6], "C"),
+        ("AABC", [3], "C"),
+        ("AAAAABBBB", [8], "B"),
+        ("AAAAB", [4], "AB"),
+        ("AAAABB", [4], "AB"),
+    ],
+)
+def test_confirmed_photos_say_whose_the_name_is(rng, owners, confirmed, kept):
+    features = photos(rng, [ord(owner) for owner in owners])
+    one = sample_one(features, Sampling("robust"), SCALE, np.isin(np.arange(len(owners)), confirmed))
+    expected = np.array([owner in kept for owner in owners])
+    assert not one.contested
+    assert sorted(one.rows[one.kept]) == np.flatnonzero(expected).tolist()
+    np.testing.assert_allclose(one.vectors, brute_force.unit([features[expected].sum(0)]), atol=0.005)
+
+
+@given(st.integers(0, 10_000), st.sampled_from(list(ALL_GALLERY_METHODS)))
+def test_every_method_keeps_and_counts_what_is_confirmed_in_any_order(seed, method):
+    rng = np.random.default_rng(seed)
+    features = photos(rng, rng.integers(4, size=10))[rng.integers(10, size=12)]  # with copies
+    labels = rng.integers(2, size=12)
+    confirmed = rng.random(12) < 0.25
+    rows = rng.permutation(12)
+    sampling = Sampling(method)
+    for one in sample_identities(features, rows, labels[rows], sampling, scale=SCALE, confirmed=confirmed[rows]):
+        mine = confirmed[one.rows]
+        assert one.kept[mine].all()
+        if mine.any():
+            assert not one.contested
+            in_order = sample_one(features[one.rows], sampling, SCALE, mine)
+            np.testing.assert_array_equal(one.vectors, in_order.vectors)
+            if method == "prunsgl":
+                np.testing.assert_allclose(one.vectors[0], features[one.rows[one.kept]].mean(0), atol=1e-6)
+
+
+def test_in_an_evaluation_a_contested_match_is_no_name(rng):
+    labels = np.repeat(np.arange(30), 10)
+    features = photos(rng, labels)
+    enrolled = np.flatnonzero((labels < 20) & (np.arange(300) % 10 < 3))
+    mates = np.arange(9, 200, 10)
+    told = np.append(labels[enrolled], [0] * 3)
+    mixed = Split(np.append(enrolled, [200, 201, 202]), told, mates, np.arange(203, 300))
+    scores = Trial(features, labels, mixed).run(Sampling("robust"), 0.011)
+    assert scores.fnir["0.011"] == pytest.approx(1 / 20)
+    assert scores.precision == pytest.approx(19 / 20)  # the one stranger whom that rate allows
 
 
 @high_cosines_too
@@ -184,7 +246,7 @@ def test_many_names_for_one_person_give_pairs_in_proportion(rng):
         (Noise("mixed", 4 / 9), 468, 16),
     ],
 )
-def test_noise_spoils_what_it_says_and_no_enrolled_photo_is_a_probe(rng, noise, enrolled, wrong):
+def test_noise_changes_what_it_says_and_no_enrolled_photo_is_a_probe(rng, noise, enrolled, wrong):
     labels = np.repeat(np.arange(50), 15)
     features = photos(rng, labels)
     chosen = noise.apply(split(labels, 0), features, labels, 0)

@@ -17,9 +17,9 @@ from insightface_cb.experiments.recipe import Outcome, Plan, Recipe, Step
 from insightface_cb.experiments.tabulating import Finished
 from insightface_cb.experiments.training.plan import engine_provenance
 from insightface_cb.faces import detection
-from insightface_cb.gallery.evaluation import SPLITS
 from insightface_cb.gallery.methods.sampling import Sampling, sample_identities
 from insightface_cb.models.embeddings import Embeddings
+from insightface_cb.specs import GALLERY_SPLITS
 from insightface_cb.system.progress import Progress
 
 DET = ("det", "FPIR", "FNIR", "x")  # the stored curve, for `Curves`
@@ -70,8 +70,8 @@ def _differences(min_images: int | None, splits: int) -> list[str]:
     differences = ["the embeddings named above (paper: 512-d ArcFace ResNets)"]
     if min_images:
         differences.append(f"mates are the people with more than {min_images} images (paper: 80% at random)")
-    if splits != SPLITS:
-        differences.append(f"{splits} splits (paper: {SPLITS})")
+    if splits != GALLERY_SPLITS:
+        differences.append(f"{splits} splits (paper: {GALLERY_SPLITS})")
     return differences
 
 
@@ -122,7 +122,7 @@ class GalleryRecipe(Recipe):
         options.refuse("it splits one labelled set into a gallery and probes", "benchmarks", "exclude", "reference")
         supplied, stand_in = supply(options, self.stand_ins)
         min_images = options.choices.get("min_images") or None
-        splits = options.seeds or SPLITS
+        splits = options.seeds or GALLERY_SPLITS
         every: list[Trials] = []
         claims: list[Claim] = []
         for one in supplied:

@@ -13,8 +13,7 @@ from insightface_cb.experiments.gallery.inputs import Input, Supplied
 from insightface_cb.experiments.tabulating import Row
 from insightface_cb.gallery.evaluation import CURVE, Trial, halves
 from insightface_cb.gallery.methods.sampling import Sampling
-from insightface_cb.gallery.noise import Noise
-from insightface_cb.gallery.splits import split
+from insightface_cb.gallery.splits import Noise, split
 from insightface_cb.models.embeddings import Embeddings
 from insightface_cb.pipeline.store import Store
 from insightface_cb.specs import ALL_GALLERY_METHODS, GALLERY_METHODS
@@ -25,7 +24,7 @@ _TRIAL = "trial.json"
 
 @dataclass(frozen=True, kw_only=True)
 class Case(Row):
-    """A sampling, on a gallery spoilt by `noise`: a `Noise`, or a share of random wrong labels.
+    """A sampling, on a gallery with `noise`: a `Noise`, or a share of random wrong labels.
 
     None leaves the labels as the input has them.
     """
@@ -76,8 +75,8 @@ class Trials:
 
     def place(self, noise: Noise | None, seed: int, half: int | None) -> Path:
         samplings = [asdict(case.sampling) for case in self.groups[noise]]
-        spoilt = noise and asdict(noise)
-        return self.store.place("trials", self.supplied.fingerprint, samplings, self.min_images, spoilt, seed, half)
+        noisy = asdict(noise) if noise else None
+        return self.store.place("trials", self.supplied.fingerprint, samplings, self.min_images, noisy, seed, half)
 
     def scores(self, noise: Noise | None, seed: int, half: int | None) -> dict[str, Scores]:
         cases = self.groups[noise]

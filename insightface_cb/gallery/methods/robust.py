@@ -34,8 +34,8 @@ class Verdict(IntEnum):
 
 REASONS = {
     Verdict.COPY: "a near-copy of a photo that is kept",
-    Verdict.SECOND_PERSON: "shows a second person in this folder",
-    Verdict.WRONG: "unlike the folder's other photos",
+    Verdict.SECOND_PERSON: "shows a second person under this name",
+    Verdict.WRONG: "unlike the identity's other photos",
 }
 
 
