@@ -57,14 +57,13 @@ FINE_TUNING_DEFAULTS = {"learning_rate": 5e-4, "weight_decay": 0.0, "batch_size"
 FINE_TUNING_EPOCHS = 2.0
 
 
-IdentityColumn = Annotated[str | None, Option("the manifest's column that says who is who", metavar="NAME")]
 Landmarks = Annotated[AnyPath | None, Option("align by these landmarks, not by MTCNN", PATH, "FILE")]
 
 
 class ManifestOptions(TypedDict, total=False):
     """How a manifest's rows are read, be it a source's or an embeddings folder's."""
 
-    identity_column: IdentityColumn
+    identity_column: Annotated[str | None, Option("the manifest's column that says who is who", metavar="NAME")]
 
 
 class SourceOptions(ManifestOptions, total=False):
@@ -370,7 +369,6 @@ class RecipeOptions:
     datasets: Annotated[
         Mapping[str, Path], _data_list("casia, ms1m or cbface", NamedPaths(), "NAME=PATH", flags=("--dataset",))
     ] = field(default_factory=dict)
-    identity_column: IdentityColumn = None
     benchmarks: Annotated[
         Sequence[Path], _data_list("a folder of test sets, or a pair list, .bin or split folder", PATH, "PATH")
     ] = ()

@@ -17,7 +17,7 @@ from insightface_cb.options import (
     listed,
 )
 from insightface_cb.pipeline.recipe_files import RecipeInfo, recipe_folder, recipe_folders, recipe_info
-from insightface_cb.specs import DEFAULT_STORE, RECIPE_SETTINGS, RecipeOptions, RecipeSizes, Training
+from insightface_cb.specs import DEFAULT_STORE, RECIPE_SETTINGS, ManifestOptions, RecipeOptions, RecipeSizes, Training
 from insightface_cb.system.files import AnyPath, as_path
 from insightface_cb.system.progress import note
 
@@ -85,7 +85,7 @@ def run_recipe(
     ] = None,
     store: StoreFolder = DEFAULT_STORE,
     command: str | None = None,
-    **options: Annotated[Any, fields_of(RecipeOptions) + _CHOICES],
+    **options: Annotated[Any, fields_of(RecipeOptions) + fields_of(ManifestOptions) + _CHOICES],
 ) -> "RecipeRun | Plan":
     """Rerun one table and write it to `out`. Without data, on stand-in faces. A dry run returns its plan.
 

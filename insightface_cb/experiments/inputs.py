@@ -77,7 +77,7 @@ class Inputs:
     def corpus(self, role: str, path: Path, scored: Iterable[str] = ()) -> Corpus:
         """A user's corpus, less the people whom an exclude file or a test set names. `scored` sets are checked."""
         options = self.options
-        manifest = open_source(path, identity_column=options.identity_column, cache=options.cache)
+        manifest = open_source(path, cache=options.cache, **options.reading)
         name = short_name(path)
         self.check_size(role, manifest.counts())
         listed = self._listed(role, name, manifest.names)
@@ -104,4 +104,4 @@ class Inputs:
         """The counts that shape a long tail: the user's reference, or else their CASIA-WebFace, or else a fit."""
         path = self.options.reference or self.options.datasets.get("casia")
         self.notes.append(f"The long tail follows {short_name(path) if path else longtail.FITTED}.")
-        return longtail.read_counts(path, self.options.identity_column) if path else longtail.fitted_counts()
+        return longtail.read_counts(path, **self.options.reading) if path else longtail.fitted_counts()

@@ -7,12 +7,14 @@ from typing import Any
 
 from insightface_cb.engines.choice import choose_engine, choose_engine_for_cluster
 from insightface_cb.errors import UserError, option
-from insightface_cb.options import fields_of
+from insightface_cb.options import fields_of, taken
 from insightface_cb.pipeline.store import Store
 from insightface_cb.specs import (
     DEFAULT_EPOCHS,
     PAPER_BATCH,
     RECIPE_SETTINGS,
+    ManifestOptions,
+    ModelSpec,
     RecipeOptions,
     Training,
     steps_for,
@@ -136,14 +138,16 @@ class Options(RecipeOptions):
     store: Store
     choices: dict[str, Any] = field(default_factory=dict)  # fields of Settings
     out: Path = Path("results")
+    reading: ManifestOptions = field(default_factory=ManifestOptions)
 
     @classmethod
     def of(cls, given: Mapping[str, Any], store: Store, out: Path) -> "Options":
         """`given` are the checked options of `run_recipe`."""
-        choices = {name: value for name, value in given.items() if name not in _FLAGS}
+        reading = taken(ManifestOptions, given)
+        choices = {name: value for name, value in given.items() if name not in _FLAGS and name not in reading}
         if "network" in choices:
             choices["networks"] = choices.pop("network")
-        options = cls(store, choices, out, **{name: value for name, value in given.items() if name in _FLAGS})
+        options = cls(store, choices, out, reading, **{name: value for name, value in given.items() if name in _FLAGS})
         if not options.models:
             options.refuse("it was given no model", "input_range", "channels")
         return options
@@ -156,6 +160,10 @@ class Options(RecipeOptions):
     @property
     def cache(self) -> Path | None:
         return None if self.starts_afresh else self.store.cache
+
+    def spec_of(self, model: str) -> ModelSpec:
+        """One of the `models`, with what the user said of its input."""
+        return ModelSpec(model, input_range=self.input_range, channels=self.channels)
 
     def settings(self, base: Settings, also: Collection[str] = ()) -> Settings:
         """`base` as the user changed it, with the engine that will train."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -20,11 +20,12 @@ from insightface_cb.evaluation.class_weights import class_weight_scores
 from insightface_cb.evaluation.discovery import Located
 from insightface_cb.evaluation.feature_cache import cached_features
 from insightface_cb.faces import detection
-from insightface_cb.models.embedder import Concatenated, model_key, open_model
+from insightface_cb.models.embedder import Concatenated, as_embedder
 from insightface_cb.models.embeddings import Embedder
 from insightface_cb.pipeline.store import Store
-from insightface_cb.specs import Balanced, Subset, Training, key_of
+from insightface_cb.specs import Balanced, ModelSpec, Subset, Training, key_of
 from insightface_cb.system import files
+from insightface_cb.system.devices import CPU
 from insightface_cb.system.progress import note
 from insightface_cb.training import folder as runs
 from insightface_cb.training.saving import save_untrained
@@ -125,8 +126,7 @@ class Model:
     training: Training | None = None
     source: Path | None = None
     untrained: str | None = None
-    input_range: str | None = None  # what a given model takes, if the user said
-    channels: str | None = None
+    spec: ModelSpec | None = None  # of a given model
 
     @classmethod
     def trained(cls, store: Store, label: str, packed: Packed, training: Training) -> "Model":
@@ -139,9 +139,9 @@ class Model:
         return cls(place.name, f"untrained {network}", place, untrained=network)
 
     @classmethod
-    def given(cls, model: str, input_range: str | None = None, channels: str | None = None) -> "Model":
-        key = model_key(model, input_range=input_range, channels=channels)
-        return cls(key, model, files.as_path(model).absolute(), input_range=input_range, channels=channels)
+    def given(cls, spec: ModelSpec) -> "Model":
+        key = as_embedder(replace(spec, mirror=False, devices=CPU)).fingerprint
+        return cls(key, str(spec.path), files.as_path(spec.path).absolute(), spec=spec)
 
     @property
     def ready(self) -> bool:
@@ -150,7 +150,7 @@ class Model:
         return not self.untrained or self.place.exists()
 
     def open(self, device: str) -> Embedder:
-        return open_model(self.place, device, input_range=self.input_range, channels=self.channels)
+        return as_embedder(replace(self.spec or ModelSpec(self.place), path=self.place, devices=device))
 
     def ensure(self, store: Store, devices: list[str]) -> None:
         if self.ready:

@@ -19,7 +19,7 @@ from insightface_cb.experiments.recipe import load_recipe
 from insightface_cb.experiments.training import cost
 from insightface_cb.pipeline.steps import Model, Task
 from insightface_cb.pipeline.store import Store
-from insightface_cb.specs import Training, key_of
+from insightface_cb.specs import ModelSpec, Training, key_of
 
 SMALL = ("--epochs", 2, "--batch-size", 8, "--min-images", 0)
 TABLE4 = ("run", "table4_breadth", "--network", "tiny", "--images", 40, "--depths", "10,5", *SMALL)
@@ -182,7 +182,7 @@ def test_the_identity_column_decides(crops, cli, handed):
 def test_what_a_given_model_takes_is_in_its_key():
     model = str(write_onnx(Path("model.onnx")))
     inputs = [("-1..1", "rgb"), ("-1..1", "bgr"), ("0..1", "rgb")]
-    assert len({Model.given(model, *takes).key for takes in inputs}) == 3
+    assert len({Model.given(ModelSpec(model, True, *takes)).key for takes in inputs}) == 3
 
 
 @pytest.mark.torch

@@ -115,7 +115,7 @@ class Commands:
         if candidate.diverse and self.embeddings:
             shape |= {"select": "diverse", "embeddings": _path(self.embeddings)}
         out = self.options.out
-        shape |= {"identity_column": self.options.identity_column, "exclude": _path(out / LEFT_OUT)}
+        shape |= {**self.options.reading, "exclude": _path(out / LEFT_OUT)}
         return _command("pack", _path(self.corpus), _path(out / folder), **shape)
 
     def train_and_verify(self, candidate: Candidate, training: Training) -> list[str]:

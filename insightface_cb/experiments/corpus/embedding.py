@@ -36,7 +36,7 @@ class CorpusEmbeddings:
             return cls(options, corpus, folder, embeddings_fingerprint(folder, options.cache))
         if not options.models:
             return None
-        model = Model.given(options.models[0], options.input_range, options.channels)
+        model = Model.given(options.spec_of(options.models[0]))
         key = options.store.place("embeddings", corpus.fingerprint, model.key).name
         return cls(options, corpus, options.store.root / "embeddings" / key, key, model)
 

@@ -43,7 +43,7 @@ def _counts(
     """A row's images per identity. None if its data was not given."""
     options = inputs.options
     if isinstance(data, str) and data in options.datasets:
-        counts = read_counts(options.datasets[data], identity_column=options.identity_column)
+        counts = read_counts(options.datasets[data], **options.reading)
         inputs.check_size(data, counts)
         return counts
     if corpus is None:
@@ -61,7 +61,7 @@ def _sheet(inputs: Inputs, corpus: Corpus | None) -> bytes | None:
     """Five identities of BUPT-CBFace, or else of the corpus."""
     cbface = inputs.options.datasets.get("cbface")
     if cbface and cbface.is_dir():
-        shown = open_source(cbface, identity_column=inputs.options.identity_column)
+        shown = open_source(cbface, **inputs.options.reading)
     elif corpus:
         corpus.fetch()
         shown = corpus.manifest

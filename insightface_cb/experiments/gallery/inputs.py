@@ -1,7 +1,7 @@
 """The labelled embeddings that a gallery recipe runs on: given, made with a model, or made from stand-in faces."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -25,7 +25,7 @@ from insightface_cb.models.embeddings import (
     read_embeddings,
 )
 from insightface_cb.pipeline.steps import Model, Packed, Task
-from insightface_cb.specs import Training
+from insightface_cb.specs import ManifestOptions, Training
 from insightface_cb.standin import sets
 from insightface_cb.system.devices import inference_device
 
@@ -61,12 +61,12 @@ class Supplied:
     fingerprint: str
     folder: Path
     make: Callable[[], object] = lambda: None
-    identity_column: str | None = None
+    reading: ManifestOptions = field(default_factory=ManifestOptions)
     training: Training | None = None  # of a stand-in's model
 
     def read(self) -> Embeddings:
         self.make()
-        return read_embeddings(self.folder, identity_column=self.identity_column)
+        return read_embeddings(self.folder, **self.reading)
 
 
 def _given(options: Options, key: str, folder: Path) -> Supplied:
@@ -74,9 +74,9 @@ def _given(options: Options, key: str, folder: Path) -> Supplied:
         model = option("models", flag="--model")
         raise UserError(f"{folder} has no features.npy and manifest.csv. Give embeddings, or images with {model}.")
     content = embeddings_fingerprint(folder, options.cache)
-    if options.identity_column:
-        content += f" by {options.identity_column}"
-    return Supplied(Input(key, short_name(folder)), content, folder, identity_column=options.identity_column)
+    for value in options.reading.values():
+        content += f" by {value}"
+    return Supplied(Input(key, short_name(folder)), content, folder, reading=options.reading)
 
 
 def _embedded(options: Options, one: Input, data: str, images: Callable[[], Manifest], model: Model) -> Supplied:
@@ -120,11 +120,11 @@ def supply(options: Options, stand_ins: Sequence[Input]) -> tuple[list[Supplied]
         if is_embeddings(path) or not options.models:
             supplied.append(_given(options, key, path))
             continue
-        manifest = open_source(path, identity_column=options.identity_column, cache=options.cache)
+        manifest = open_source(path, cache=options.cache, **options.reading)
         data = fingerprint(manifest, options.cache)
         for name in options.models:
             through = Input(key, f"{short_name(path)} through {short_name(Path(name))}")
-            model = Model.given(name, options.input_range, options.channels)
+            model = Model.given(options.spec_of(name))
             supplied.append(_embedded(options, through, data, partial(replace, manifest), model))
     if len(supplied) == len(stand_ins) == 1:
         return [replace(supplied[0], input=replace(supplied[0].input, key=stand_ins[0].key))], False

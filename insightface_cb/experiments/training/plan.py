@@ -63,7 +63,7 @@ class Work:
             model = Model.baseline(options.store, network)
             self._add_aside(model, model.label)
         for name in options.models:
-            self._add_aside(Model.given(name, options.input_range, options.channels), f"given: {_given_label(name)}")
+            self._add_aside(Model.given(options.spec_of(name)), f"given: {_given_label(name)}")
 
     def _add_aside(self, model: Model, label: str) -> None:
         first_label = next(iter(self.rows[0].labels))
