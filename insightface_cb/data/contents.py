@@ -30,6 +30,9 @@ class LeftOut:
         self._counts -= Counter([reason])
         self._named[reason] = [named for named in self._named.get(reason, []) if named != path]
 
+    def count(self, reason: str) -> int:
+        return self._counts[reason]
+
     def report(self, source: Path) -> None:
         for reason, count in self._counts.items():
             more = ", …" if count > len(self._named[reason]) else ""

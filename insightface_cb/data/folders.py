@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +23,11 @@ __all__ = ["read_folder", "unlisted", "visible", "walk_images"]
 _SPLIT = re.compile(
     r"(.*[_ -])?(train(ing)?|test(ing)?|valid(ation)?|eval(uation)?|gallery|probes?|query)([_ -]?(set|data|images|\d))?"
 )
+_PERSON = re.compile(r"(m?id|identity|person|subject|member)[ _-]?\d+", re.IGNORECASE)
 _NO_PERSON = ("images", "imgs", "img", "photos", "pictures", "faces", "data")
 _MOST_GROUPS, _FEWEST_IN_GROUP = 10, 50  # so few folders of so many folders are groups of people, and no albums
 _NUMBERED = re.compile(r"(?<=[^\W\d])([ _-]+\d+| ?\(\d+\))$")
+_MISNAMED = "an image without an image's extension"
 _GIVE_FOLDERS = "Put each person's photos in a folder of their own, or give a manifest."
 
 
@@ -75,22 +78,28 @@ def _by_file_name(photos: Manifest) -> Manifest:
 
 
 def _check_no_groups(manifest: Manifest) -> None:
-    """Refuse identity folders that look like a split, or like groups of people."""
+    """Refuse identity folders that look like a split, or like groups of people. Report any other subfolders."""
     people = [name for name in manifest.names if name]
     splits = [name for name in people if _SPLIT.fullmatch(name.casefold())]
-    if not people or (len(people) > _MOST_GROUPS and not splits):
-        return
-    inner = {tuple(path.split("/", 2)[:2]) for path in manifest.iter_paths() if path.count("/") > 1}
-    subfolders = Counter(name for name, _ in inner)
-    groups = [name for name in splits if subfolders[name] > 1]
-    if len(people) <= _MOST_GROUPS and len(inner) >= _FEWEST_IN_GROUP * len(people):
-        groups = groups or list(subfolders)
+    nested = {os.path.dirname(path) for path in manifest.iter_paths() if path.count("/") > 1}
+    subfolders = {"/".join(path.split("/")[:depth]) for path in nested for depth in range(2, path.count("/") + 2)}
+    widest: Counter[str] = Counter()  # for each identity, the most folders side by side in it
+    for parent, count in Counter(map(os.path.dirname, subfolders)).items():
+        top = parent.partition("/")[0]
+        widest[top] = max(widest[top], count)
+
+    groups = [name for name in splits if widest[name] > 1]
+    few_and_wide = len(people) <= _MOST_GROUPS and widest.total() >= _FEWEST_IN_GROUP * len(people)
+    if few_and_wide or all(_PERSON.fullmatch(os.path.basename(path)) for path in nested):
+        groups = groups or sorted(widest)
     if groups and len(people) > 1:
         raise UserError(
             f"{manifest.root} has {some(groups)} as identities, each made of several folders. If those are people, "
             f"give one folder that holds them, such as {manifest.root / groups[-1]}. If they are albums, or to use "
             "several such folders together, give a manifest."
         )
+    if len(people) > 1 and any(count > 1 for count in widest.values()):
+        note(f"{manifest.root}: folders inside an identity's are taken for its albums: {some(sorted(nested))}")
     if len(splits) > 1 and len(people) <= len(splits) + 1:  # perhaps with val or dev, which are names too
         raise UserError(
             f"{manifest.root} has {some(people)} as identities, which look like the parts of a split. "
@@ -144,6 +153,12 @@ def _read_metadata(table: Path, found: Manifest, identity_column: str | None, le
     return Manifest.from_rows(rows, found.root)
 
 
+def _starts_like_an_image(file: Path) -> bool:
+    with suppress(PermissionError), file.open("rb") as stream:
+        return stream.read(4).startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8"))
+    return False
+
+
 def _images_in(folder: Path, home: Path, used: Collection[str], left_out: LeftOut, tables: list[str]) -> Iterator[str]:
     """The paths from `home` of the images there. All else in `folder` is `left_out`, and may be one of the `tables`."""
     prefix = "" if home == folder else f"{home.relative_to(folder)}/"
@@ -151,9 +166,12 @@ def _images_in(folder: Path, home: Path, used: Collection[str], left_out: LeftOu
         if reason is None and path.startswith(prefix):
             yield path.removeprefix(prefix)
             continue
+        if reason == NO_IMAGE and (folder / path).is_file():
+            if path.lower().endswith(label_files.SUFFIXES):
+                tables.append(path)
+            elif _starts_like_an_image(folder / path):
+                reason = _MISNAMED
         left_out.add(path, reason or f"not in {prefix}")
-        if reason == NO_IMAGE and path.lower().endswith(label_files.SUFFIXES) and (folder / path).is_file():
-            tables.append(path)
 
 
 def _read_cfp(folder: Path, data: Path, left_out: LeftOut) -> Manifest:
@@ -201,6 +219,9 @@ def read_folder(
         home = folder / "images" if _wraps_images(folder) else folder
         paths = _images_in(folder, home, used, left_out, tables)
         manifest = Manifest.from_rows(((path.partition("/")[0] if "/" in path else "", path) for path in paths), home)
+    if left_out.count(_MISNAMED) > len(manifest):
+        left_out.report(folder)
+        raise UserError(f"Most images in {folder} lack an image's extension. Give them theirs, such as .jpg.")
     if not len(manifest):
         left_out.report(folder)
         raise UserError(f"{folder} holds no images ({' '.join(text.IMAGE_SUFFIXES)}). Check the path.")

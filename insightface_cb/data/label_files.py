@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -20,8 +21,9 @@ _START = 1 << 16  # bytes of a file
 
 
 def _start(file: Path) -> str:
-    with file.open("rb") as stream:
+    with suppress(PermissionError), file.open("rb") as stream:
         return stream.read(_START).replace(b"\0", b"").decode(errors="replace")  # UTF-16 has NULs between letters
+    return ""
 
 
 def _could_hold_labels(file: Path, stems: set[str]) -> bool:

@@ -103,6 +103,8 @@ def _parse_columns(fields: list[str], *, yes_is_same: bool = True) -> _Line:
 
 
 def _parse(fields: list[str]) -> _Line:
+    if len(fields) == 3 and text.is_image(fields[2]):  # the flag comes first
+        return _parse_columns([*fields[1:], fields[0]])
     if text.is_image(fields[0]):
         first = text.stem(text.unshield(fields[0]))
         if len(text.exactly(fields, 1, 2, 3)) == 3:
@@ -119,16 +121,17 @@ def _parse(fields: list[str]) -> _Line:
     return _Line(tuple(f"{name}/{name}_{text.integer(number):04d}" for name, number in members), same)
 
 
-def _ends_with_same(header: Sequence[str]) -> bool:
-    """After two images, a column of another name may as well hold a distance."""
-    return len(header) != 3 or text.column_key(header[-1]) in _SAME or text.column_key(header[0]) in text.IDENTITY
+def _speaks_of_same(header: Sequence[str]) -> bool:
+    """Beside two images, a column of another name may as well hold a distance. LFW's form starts with a name."""
+    keys = list(map(text.column_key, header))
+    return len(keys) != 3 or keys[0] in (*_SAME, *text.IDENTITY) or keys[2] in _SAME
 
 
 def _lines(path: Path) -> Iterator[_Line]:
     layout = text.find_header(path, _COLUMNS)
     yes_is_same = layout is None or text.column_key(layout.header[layout.positions[2]]) in _SAME
     parse = partial(_parse_columns, yes_is_same=yes_is_same)
-    return text.read_rows(path, _EXPECTED, parse, _COLUMNS, headless=_parse, other_header=_ends_with_same)
+    return text.read_rows(path, _EXPECTED, parse, _COLUMNS, headless=_parse, other_header=_speaks_of_same)
 
 
 def _check_not_inverted(listed: PairList) -> None:

@@ -214,6 +214,7 @@ def test_a_pair_list_is_never_read_the_wrong_way_round():
     rows = "a/1.jpg,a/2.jpg,{}\na/1.jpg,b/1.jpg,{}\n".format
     for content in ("image1,image2,different\n" + rows(0, 1), "img_a,img_b,Different\n" + rows("same", "yes")):
         assert read_pair_list(text_file(content)).same.tolist() == [True, False]
+    assert read_pair_list(text_file("1 a/0.bmp a/1.bmp\n0 a/2.bmp a/3.bmp\n")).same.tolist() == [True, False]
     with pytest.raises(UserError, match="line 1: image1, image2, distance is neither"):
         read_pair_list(text_file("image1,image2,distance\n" + rows(0, 1)))
     with pytest.raises(UserError, match="Swap its 1 and 0"):
@@ -253,6 +254,9 @@ def test_tables_that_agree_with_the_folders_or_hold_no_identities_stop_nothing()
     ("files", "message"),
     [
         ({"images/1.jpg": "", "images/2.jpg": ""}, "nobody's name"),
+        ({f"F{family}/MID{member}/1.jpg": "" for family in range(12) for member in (1, 2)}, "made of several folders"),
+        ({f"{group}/faces/N{at}/1.jpg": "" for group in "ab" for at in range(50)}, "made of several folders"),
+        ({"a/1.gif": "GIF89a", "a/1.happy": "GIF89a", "a/1.sad": "GIF89a"}, "lack an image's extension"),
         ({"a/1.jpg": "", "a/1.cls": "3", "b/2.jpg": ""}, "1.cls may hold its image's class"),
         ({"all/1.jpg": "", "who.xlsx": ""}, "who.xlsx may say who is who"),
         ({"all/1.jpg": "", "all/metadata.jsonl": '{"file_name": "1.jpg", "label": 3}'}, "metadata.jsonl may say"),
@@ -261,7 +265,7 @@ def test_tables_that_agree_with_the_folders_or_hold_no_identities_stop_nothing()
         ({"a.tar": tar_of({"a.jpg": "", "a.mask.png": "", "a.cls": "1"})}, "no part of a sample"),
     ],
 )
-def test_labels_that_we_cannot_read_stop_the_command(files, message):
+def test_a_layout_that_we_cannot_read_is_refused_with_the_cause(files, message):
     with pytest.raises(UserError, match=message):
         open_source(write(files))
 
