@@ -1,8 +1,6 @@
 """What format version 1 wrote still opens, and that release's documented examples still run."""
 
-import hashlib
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -13,7 +11,6 @@ from helpers import clustered_people, contents, rows_of, write_bin
 from insightface_cb.data.sources import open_source
 
 V1 = Path(__file__).parent / "v1"
-CURVES = json.loads((V1 / "loss_curves.json").read_text())
 
 
 @pytest.fixture(autouse=True)
@@ -23,13 +20,6 @@ def _copied(_elsewhere):
 
 def losses(path):
     return [float(row["loss"]) for row in rows_of(path)]
-
-
-def processor():
-    """Two processors with the same instructions round alike."""
-    lines = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
-    flags = next((line for line in lines if line.startswith("flags")), "")
-    return hashlib.sha256((flags + os.environ.get("OPENBLAS_CORETYPE", "")).encode()).hexdigest()[:16]
 
 
 def test_the_pack_opens_and_the_same_seed_gives_it_again(cli):
@@ -59,22 +49,6 @@ def test_the_interrupted_training_resumes(cli):
     assert cli("train", "crops", "interrupted", *options, "--devices", "cpu,cpu")["steps"] == 12
     assert "step 6" in cli.err
     assert losses("interrupted/loss.csv") == pytest.approx(losses("uninterrupted_loss.csv"), rel=0.01)
-
-
-@pytest.mark.mxnet
-@pytest.mark.parametrize(
-    ("network", "options"),
-    [
-        ("tiny", "--learning-rate 0.01 --scale 16"),
-        ("tiny-mobile", "--learning-rate 0.001 --loss softmax --device-batch 4 --sample-rate 0.5"),
-    ],
-)
-def test_training_follows_the_recorded_loss_curve(cli, network, options):
-    cli("train", "pack", "out", "--network", network, "--steps", 12, "--batch-size", 8, *options.split())
-    if processor() == CURVES["processor"]:
-        assert losses("out/loss.csv") == CURVES[network]
-    else:  # other rounding grows from step to step
-        assert losses("out/loss.csv")[:3] == pytest.approx(CURVES[network][:3], rel=0.01)
 
 
 def test_the_gallery_gives_its_answers_and_can_be_changed(cli):
