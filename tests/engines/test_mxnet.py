@@ -3,7 +3,7 @@ import pickle
 import re
 import subprocess
 import sys
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +19,11 @@ from insightface_cb.training.team import Team
 from tools.comparing import disagreement
 
 pytest.importorskip("insightface_cb.engines.mxnet.framework", reason="needs mxnet")
-from insightface_cb.engines.mxnet import learner
+from insightface_cb.engines.mxnet import learner, networks
 from insightface_cb.engines.mxnet.framework import mxnet
-from insightface_cb.engines.mxnet.networks import Backbone
+from insightface_cb.engines.mxnet.networks import Backbone, Forms
 from insightface_cb.engines.mxnet.prelu import CpuPReLU, GpuPReLU
+from tools.perf.mxnet_steps import BuiltinPReLU, inference_mode
 
 pytestmark = pytest.mark.mxnet
 TRAINING = Training("tiny", "softmax", batch_size=7, device_batch=7)
@@ -64,19 +65,29 @@ def test_a_step_is_gluons_sgd(pack):
 
 def test_the_prelu_for_gpus_gives_the_same_steps(pack, monkeypatch):
     expected = two_steps(pack, TRAINING)
-    monkeypatch.setattr(learner, "CpuPReLU", GpuPReLU)
+    monkeypatch.setattr(networks, "CpuPReLU", GpuPReLU)
     found = two_steps(pack, TRAINING)
     assert 0 < max(astuple(disagreement(initial_state(TRAINING, CLASSES), expected, found))) < 0.01
 
 
-class BuiltinPReLU(GpuPReLU):
-    def hybrid_forward(self, F, x, gamma):
-        return F.LeakyReLU(x, gamma, act_type="prelu")
+@pytest.mark.parametrize("network", ["tiny", "tiny-mobile"])
+@pytest.mark.parametrize("form", [networks.CpuFrozenNorm, networks.GpuFrozenNorm])
+def test_frozen_statistics_give_the_losses_and_gradients_of_inference_mode(pack, monkeypatch, network, form):
+    training = Training(network, batch_size=3, device_batch=3)
+    start = two_steps(pack, training)  # so that the statistics are not 0 and 1
+    batch = [batches_of(pack, training)[2]]
+    monkeypatch.setattr(networks, "CpuFrozenNorm", form)
+    found = after_steps("mxnet", replace(training, init="a model", batch_norm="frozen"), start, batch)
+    with inference_mode():
+        expected = after_steps("mxnet", training, start, batch)
+    assert found["losses"] == pytest.approx(expected["losses"], rel=1e-5)
+    assert max(astuple(disagreement(start, expected, found))) < 0.01
+    assert disagreement(start, after_steps("mxnet", training, start, batch), found).weights > 0.1
 
 
 def planned_bytes(network, prelu, images=2):
     """What MXNet's memory plan sets aside for an image's activations and their gradients."""
-    symbol = Backbone(architecture(network), prelu)(mxnet.sym.var("data"))
+    symbol = Backbone(architecture(network), Forms(prelu))(mxnet.sym.var("data"))
     wanted = {name: "write" if name in architecture(network).learned else "null" for name in symbol.list_arguments()}
     sizes = []
     for count in (images, 2 * images):

@@ -3,7 +3,10 @@
 import argparse
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial, partialmethod
 from typing import Any
 from unittest import mock
 
@@ -11,7 +14,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import numpy as np
 
-from insightface_cb.engines.mxnet import learner
+from insightface_cb.engines.mxnet import learner, networks
 from insightface_cb.engines.mxnet.framework import mxnet
 from insightface_cb.engines.mxnet.head import Head
 from insightface_cb.engines.mxnet.prelu import GpuPReLU, Tensor
@@ -21,7 +24,7 @@ from insightface_cb.training.architectures import architecture
 from insightface_cb.training.batches import Batches, sample_centres
 from insightface_cb.training.state import initial_state
 from insightface_cb.training.team import Team
-from tools.perf.measuring import cpu_times, private_gigabytes, run, show
+from tools.perf.measuring import cpu_times, private_gigabytes, run, show, tell
 from tools.perf.samples import add_crops, repeating_pack
 
 nd = mxnet.nd
@@ -33,6 +36,16 @@ class BuiltinPReLU(GpuPReLU):
 
     def hybrid_forward(self, F: Any, x: Tensor, gamma: Tensor) -> Tensor:
         return F.LeakyReLU(x, gamma, act_type="prelu")
+
+
+@contextmanager
+def inference_mode() -> Iterator[None]:
+    """Steps within the block leave training mode, which is the other way to freeze BatchNorm."""
+    with (
+        mock.patch.object(mxnet.autograd, "record", partial(mxnet.autograd.record, train_mode=False)),
+        mock.patch.object(nd.NDArray, "backward", partialmethod(nd.NDArray.backward, train_mode=False)),
+    ):
+        yield
 
 
 def _learner(training: Training) -> learner.Learner:
@@ -60,20 +73,22 @@ def training_loop(args: argparse.Namespace) -> None:
     show("Memory after 160 steps, against 60", f"{late:.0f} against {early:.0f} MB", late / early, 1.02, at_most=True)
 
 
+def _stepping(training: Training) -> Callable[[], None]:
+    one = _learner(training)
+    batch = random_batch(training, _CLASSES, np.random.default_rng(0))
+
+    def work() -> None:
+        one.step(batch, 1e-5, 0.5)
+        one.losses()
+
+    return work
+
+
 def _step(network: str, size: int, rounds: int, target: float) -> None:
     training = Training(network, batch_size=size, device_batch=size)
-    batch = random_batch(training, _CLASSES, np.random.default_rng(0))
-    with mock.patch.object(learner, "CpuPReLU", BuiltinPReLU):
-        theirs = _learner(training)
-
-    def stepping(one: learner.Learner) -> Callable[[], object]:
-        def work() -> None:
-            one.step(batch, 0.001, 0.5)
-            one.losses()
-
-        return work
-
-    seconds = cpu_times(stepping(_learner(training)), stepping(theirs), rounds=rounds)
+    with mock.patch.object(networks, "CpuPReLU", BuiltinPReLU):
+        theirs = _stepping(training)
+    seconds = cpu_times(_stepping(training), theirs, rounds=rounds)
     ours, builtin = (size / each for each in seconds)
     what = f"`{network}` step at batch {size}, against the built-in PReLU"
     show(what, f"{ours:.1f} against {builtin:.1f} images/s", ours / builtin, target)
@@ -85,6 +100,18 @@ def resnet_step(args: argparse.Namespace) -> None:
 
 def tiny_step(args: argparse.Namespace) -> None:
     _step("tiny", 32, 12, 2.5)
+
+
+def fine_tuning_step(args: argparse.Namespace) -> None:
+    updated = Training("mobilefacenet", batch_size=64, device_batch=64, init="a model")
+    frozen = replace(updated, batch_norm="frozen")
+    ours, theirs = cpu_times(_stepping(frozen), _stepping(updated), rounds=5)
+    what = "`mobilefacenet` step at batch 64 with frozen statistics"
+    # The 5% are for the clock's noise: the two do almost the same arithmetic.
+    show(f"{what}, against updated ones", f"{ours:.2f} against {theirs:.2f} s", ours / theirs, 1.05, at_most=True)
+    with inference_mode():
+        (theirs,) = cpu_times(_stepping(updated), rounds=2)
+    tell(f"{what}, against leaving training mode", f"{ours:.2f} against {theirs:.2f} s", ours / theirs)
 
 
 def head(args: argparse.Namespace) -> None:
@@ -117,4 +144,4 @@ def head(args: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     add_crops(parser)
-    run([training_loop, resnet_step, tiny_step, head], parser)
+    run([training_loop, resnet_step, tiny_step, fine_tuning_step, head], parser)

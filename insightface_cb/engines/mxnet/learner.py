@@ -9,10 +9,8 @@ import numpy as np
 from insightface_cb.engines.mxnet import kvstore
 from insightface_cb.engines.mxnet.framework import array_on, contexts, mxnet
 from insightface_cb.engines.mxnet.head import Head, descend
-from insightface_cb.engines.mxnet.networks import Backbone
-from insightface_cb.engines.mxnet.prelu import CpuPReLU, GpuPReLU
+from insightface_cb.engines.mxnet.networks import Backbone, Forms
 from insightface_cb.specs import Training
-from insightface_cb.system.devices import CPU
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.batches import Batch, Shard
 from insightface_cb.training.engine import DeviceFull
@@ -50,7 +48,7 @@ class Learner:
         self.contexts = contexts(devices)
         self.dtype = state[CENTRES].dtype
         described = architecture(training.network)
-        self.network = Backbone(described, CpuPReLU if devices[0] == CPU else GpuPReLU)
+        self.network = Backbone(described, Forms.on(devices[0], frozen_statistics=training.frozen_statistics))
         parameters = self.network.collect_params()
         self.parameters = {name: parameters[name] for name in described.shapes}
         for name, parameter in self.parameters.items():
@@ -98,11 +96,10 @@ class Learner:
         context = self.contexts[device]
         inputs = [_upload(values, context, self.dtype) for values in (shard.images, shard.keep) if values.size]
         labels = _upload(shard.labels, context, self.dtype)
-        train_mode = not self.training.frozen_statistics  # only BatchNorm heeds it: our dropout is a given mask
         with self._statistics_of(part):
-            with mxnet.autograd.record(train_mode):
+            with mxnet.autograd.record():
                 losses = self.head.loss(device, self.network(*inputs), labels, margin)
-            losses.backward(train_mode=train_mode)
+            losses.backward()
         return losses.sum(), [self.head.seen[device].grad, *(parameter.grad(context) for parameter in self.learned)]
 
     def _gradients(self, batch: Batch, margin: float) -> list[list[Any]]:

@@ -1,16 +1,55 @@
 """An architecture as Gluon blocks."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from insightface_cb.engines.mxnet.framework import linear_bottleneck, mxnet
-from insightface_cb.engines.mxnet.prelu import Tensor
+from insightface_cb.engines.mxnet.prelu import CpuPReLU, GpuPReLU, Tensor
+from insightface_cb.system.devices import CPU
 from insightface_cb.training import layers
 from insightface_cb.training.architectures import Architecture
 from insightface_cb.training.batches import DROPOUT
 
 nn = mxnet.gluon.nn
-PReLUForm = Callable[[int, str], Any]  # (channels, name prefix) -> block
+
+
+class CpuFrozenNorm(nn.BatchNorm):
+    """BatchNorm by its running statistics. Leaving training mode instead takes a very slow path with AVX-512."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(use_global_stats=True, **options)
+
+    def _alias(self) -> str:
+        return "batchnorm"  # gluoncv's blocks name their layers by it
+
+
+class GpuFrozenNorm(CpuFrozenNorm):
+    """The same as a scale and a shift, because `use_global_stats` bypasses cuDNN for a slow kernel."""
+
+    def hybrid_forward(
+        self, F: Any, x: Tensor, gamma: Tensor, beta: Tensor, running_mean: Tensor, running_var: Tensor
+    ) -> Tensor:
+        if self._kwargs["fix_gamma"]:
+            gamma = F.ones_like(gamma)
+        scale = gamma * F.rsqrt(running_var + self._kwargs["eps"])
+        shift = beta - running_mean * scale
+        by_channel = F.reshape(x, shape=(0, 0, -1))
+        scaled = F.broadcast_mul(by_channel, F.reshape(scale, shape=(1, -1, 1)))
+        return F.reshape_like(F.broadcast_add(scaled, F.reshape(shift, shape=(1, -1, 1))), x)
+
+
+@dataclass(frozen=True)
+class Forms:
+    """The blocks for the layers whose best form depends on the device."""
+
+    prelu: Callable[[int, str], Any]  # from the channels and a name prefix
+    norm: Callable[..., Any] = nn.BatchNorm
+
+    @classmethod
+    def on(cls, device: str, *, frozen_statistics: bool) -> "Forms":
+        prelu, frozen_norm = (CpuPReLU, CpuFrozenNorm) if device == CPU else (GpuPReLU, GpuFrozenNorm)
+        return cls(prelu, frozen_norm if frozen_statistics else nn.BatchNorm)
 
 
 class _Residual(mxnet.gluon.HybridBlock):
@@ -23,16 +62,17 @@ class _Residual(mxnet.gluon.HybridBlock):
         return F.elemwise_add(self.body(x), self.shortcut(x))
 
 
-def _block(layer: layers.Layer, prelu: PReLUForm) -> Any:
+def _block(layer: layers.Layer, forms: Forms) -> Any:
     prefix = f"{layer.name}_"
     match layer:
         case layers.Conv():
             options = {"groups": layer.groups, "use_bias": False, "prefix": prefix}
             return nn.Conv2D(layer.width, layer.kernel, layer.stride, layer.padding, **options)
         case layers.Norm():
-            return nn.BatchNorm(1, layers.NORM_MOMENTUM, layer.eps, layer.shift, layer.scale, prefix=prefix)
+            options = {"center": layer.shift, "scale": layer.scale, "prefix": prefix}
+            return forms.norm(momentum=layers.NORM_MOMENTUM, epsilon=layer.eps, **options)
         case layers.PReLU():
-            return prelu(layer.width, prefix)
+            return forms.prelu(layer.width, prefix)
         case layers.ReLU6():
             return nn.HybridLambda(lambda F, x: F.clip(x, 0, 6), prefix=prefix)
         case layers.Flatten():
@@ -41,29 +81,30 @@ def _block(layer: layers.Layer, prelu: PReLUForm) -> Any:
             return nn.Dense(layer.width, prefix=prefix)
         case layers.Bottleneck():
             eps = next(inner.eps for inner in layer.body if isinstance(inner, layers.Norm))
-            options = {"norm_kwargs": {"epsilon": eps, "momentum": layers.NORM_MOMENTUM}, "prefix": prefix}
+            norm_options = {"epsilon": eps, "momentum": layers.NORM_MOMENTUM}
+            options = {"norm_layer": forms.norm, "norm_kwargs": norm_options, "prefix": prefix}
             return linear_bottleneck()(layer.inputs, layer.width, layer.expansion, layer.stride, **options)
         case layers.Block():
-            body = _chain(layer.body, prelu)
-            return body if layer.shortcut is None else _Residual(body, _chain(layer.shortcut, prelu), prefix)
+            body = _chain(layer.body, forms)
+            return body if layer.shortcut is None else _Residual(body, _chain(layer.shortcut, forms), prefix)
     raise TypeError(layer)
 
 
-def _chain(described: Iterable[layers.Layer], prelu: PReLUForm) -> Any:
+def _chain(described: Iterable[layers.Layer], forms: Forms) -> Any:
     chain = nn.HybridSequential(prefix="")
-    chain.add(*[_block(layer, prelu) for layer in described])
+    chain.add(*[_block(layer, forms) for layer in described])
     return chain
 
 
 class Backbone(mxnet.gluon.HybridBlock):
     """RGB crops in 0…255 -> embeddings. `keep` is the dropout mask, for an architecture that has dropout."""
 
-    def __init__(self, architecture: Architecture, prelu: PReLUForm) -> None:
+    def __init__(self, architecture: Architecture, forms: Forms) -> None:
         super().__init__(prefix="")
         described = architecture.layers
         dropout = next((at for at, layer in enumerate(described) if isinstance(layer, layers.Dropout)), len(described))
-        self.body = _chain(described[:dropout], prelu)
-        self.output = _chain(described[dropout + 1 :], prelu)
+        self.body = _chain(described[:dropout], forms)
+        self.output = _chain(described[dropout + 1 :], forms)
 
     def hybrid_forward(self, F: Any, images: Tensor, keep: Tensor = None) -> Tensor:
         features = self.body((images - layers.PIXEL_MEAN) * layers.PIXEL_SCALE)
