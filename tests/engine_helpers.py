@@ -15,7 +15,7 @@ from insightface_cb.training import folder as runs
 from insightface_cb.training import schedule
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.batches import Batches
-from insightface_cb.training.team import Team
+from insightface_cb.training.process_group import Team
 
 ENGINES = [pytest.param("mxnet", marks=pytest.mark.mxnet), pytest.param("torch", marks=pytest.mark.torch)]
 SMALL = ("--network=tiny", "--batch-size=8", "--device-batch=4", "--sample-rate=0.5", "--plateau=6", "--steps=30")

@@ -25,8 +25,8 @@ from insightface_cb.specs import Training
 from insightface_cb.training import folder as runs
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.batches import Batches
+from insightface_cb.training.process_group import Team
 from insightface_cb.training.state import State, initial_state
-from insightface_cb.training.team import Team
 from tools.comparing import disagreement
 from tools.perf.samples import repeating_pack
 

@@ -38,7 +38,7 @@ import numpy, onnxruntime
 from insightface_cb.faces.detection import detect
 from insightface_cb.models.embedder import open_model
 from insightface_cb.system import devices, hardware, runtime
-from insightface_cb.training.saving import save_untrained
+from insightface_cb.training.saved_model import save_untrained
 
 assert runtime.has_cuda_build() and devices.inference_device() == "cpu"
 hardware.preload_cuda11()

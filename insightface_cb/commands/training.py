@@ -27,12 +27,12 @@ from insightface_cb.system.progress import note
 
 if TYPE_CHECKING:
     from insightface_cb.data.manifest import Manifest
-    from insightface_cb.engines.launch import Job
+    from insightface_cb.engines.job import Job
     from insightface_cb.evaluation.validation import Validation
     from insightface_cb.models.fine_tuning import Pretrained
     from insightface_cb.training.curves import Score
-    from insightface_cb.training.settings import Request
-    from insightface_cb.training.team import Team
+    from insightface_cb.training.process_group import Team
+    from insightface_cb.training.request import Request
 
 VALIDATIONS = 10  # in a training, by default
 _SETTINGS = tuple(one for one in fields_of(Training) if one.name != "init")  # `train` takes a MODEL for that
@@ -140,16 +140,16 @@ def train(
     from insightface_cb.data.packing import holds_crops
     from insightface_cb.data.reader import ImageReader
     from insightface_cb.data.sources import open_source
-    from insightface_cb.engines import launch
+    from insightface_cb.engines import job as launch
     from insightface_cb.engines.choice import check_cpu_can_finish, choose_engine
     from insightface_cb.evaluation.validation import Validation
     from insightface_cb.models.fine_tuning import read_pretrained
     from insightface_cb.system.devices import CPU
     from insightface_cb.training import folder as runs
     from insightface_cb.training.loop import Monitoring
-    from insightface_cb.training.settings import Request
+    from insightface_cb.training.process_group import Team
+    from insightface_cb.training.request import Request
     from insightface_cb.training.source_copy import make_copy, remove_copy
-    from insightface_cb.training.team import Team
 
     folder = as_path(out)
     team = team or Team()
@@ -208,8 +208,7 @@ def _train(
     *,
     distributed: Annotated[bool, Option("one of several workers, started by srun or torchrun", SWITCH)] = False,
 ) -> Answer:
-    from insightface_cb.training.ranks import read_ranks, started_among_others
-    from insightface_cb.training.team import Team
+    from insightface_cb.training.process_group import Team, read_ranks, started_among_others
 
     if started_among_others() and not distributed:
         raise UserError("This is one of several workers. Add --distributed to train together, or start just one.")

@@ -14,7 +14,7 @@ from insightface_cb.system.progress import note
 from insightface_cb.training import folder as runs
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.layers import PIXEL_SCALE, Norm, leaves
-from insightface_cb.training.saving import graph_of
+from insightface_cb.training.saved_model import graph_of
 from insightface_cb.training.state import Weights, weights_of
 
 _USAGE = "Give a training folder, an InsightFace `prefix,epoch`, an arcface_torch model.pt, or an .onnx file."

@@ -17,7 +17,7 @@ from insightface_cb.system.files import AnyPath, digest_files
 from insightface_cb.system.progress import Progress
 from insightface_cb.system.runtime import session
 from insightface_cb.training.architectures import architecture
-from insightface_cb.training.saving import graph_of, saved_name
+from insightface_cb.training.saved_model import graph_of, saved_name
 from insightface_cb.training.state import Weights
 
 MOST_IMAGES_FOR_A_CENTRE = 20

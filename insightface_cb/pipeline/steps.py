@@ -14,7 +14,7 @@ from insightface_cb.data.packing import holds_crops, pack_subset
 from insightface_cb.data.reader import ImageReader
 from insightface_cb.data.sampling import quotas_of, usable_counts
 from insightface_cb.data.sources import find_pack, open_source
-from insightface_cb.engines.launch import train
+from insightface_cb.engines.job import train
 from insightface_cb.evaluation import Scores
 from insightface_cb.evaluation.class_weights import class_weight_scores
 from insightface_cb.evaluation.discovery import Located
@@ -28,7 +28,7 @@ from insightface_cb.system import files
 from insightface_cb.system.devices import CPU
 from insightface_cb.system.progress import note
 from insightface_cb.training import folder as runs
-from insightface_cb.training.saving import save_untrained
+from insightface_cb.training.saved_model import save_untrained
 
 CLASS_WEIGHTS = "class_weights"  # a test that looks at a model's own training set
 _SCORES = "scores.npz"

@@ -5,6 +5,7 @@ All of it is a function of the seed and the step. So a run resumes exactly, and 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import cv2
 import numpy as np
@@ -15,11 +16,53 @@ from insightface_cb.data.reader import ImageReader
 from insightface_cb.specs import CROP, Training
 from insightface_cb.system.buffers import Buffers
 from insightface_cb.system.threads import in_threads
-from insightface_cb.training.samplers import SAMPLERS
 
 DROPOUT = 0.4
 _MASKS_AT_ONCE = 16  # so that their random numbers stay in the processor's cache
-_MIRROR, _DROPOUT, _CENTRES = 1, 2, 3  # streams of the seed; the samplers have 0 and 4
+_ROUNDS, _MIRROR, _DROPOUT, _CENTRES, _WITHIN_IDENTITY = range(5)  # streams of the seed
+
+
+class _Shuffles:
+    """0 to `count` − 1 in a fresh random order, round after round."""
+
+    def __init__(self, count: int, seed: int) -> None:
+        self.count = count
+        self._order = lru_cache(maxsize=2)(lambda at: np.random.default_rng([seed, _ROUNDS, at]).permutation(count))
+
+    def at(self, positions: np.ndarray) -> np.ndarray:
+        """`positions` ascend, and may span several rounds."""
+        rounds, places = np.divmod(positions, self.count)
+        return np.concatenate([self._order(int(one))[places[rounds == one]] for one in np.unique(rounds)])
+
+
+class ImageSampler:
+    """Every image once in each epoch, as in the paper."""
+
+    def __init__(self, labels: np.ndarray, seed: int) -> None:
+        self._images = _Shuffles(len(labels), seed)
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        return self._images.at(positions)
+
+
+class IdentitySampler:
+    """Every identity once in each round. An identity gives all its images, in a random order, before it repeats one."""
+
+    def __init__(self, labels: np.ndarray, seed: int) -> None:
+        shuffled = np.random.default_rng([seed, _WITHIN_IDENTITY]).permutation(len(labels))
+        self._by_identity = shuffled[np.argsort(labels[shuffled], kind="stable")]
+        counts = np.bincount(labels)
+        self._counts = counts[counts > 0]
+        self._starts = np.cumsum(self._counts) - self._counts
+        self._identities = _Shuffles(len(self._counts), seed)
+
+    def rows(self, positions: np.ndarray) -> np.ndarray:
+        identities = self._identities.at(positions)
+        rounds = positions // self._identities.count
+        return self._by_identity[self._starts[identities] + rounds % self._counts[identities]]
+
+
+SAMPLERS: dict[str, type[ImageSampler | IdentitySampler]] = {"image": ImageSampler, "identity": IdentitySampler}
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import numpy as np
 
 from insightface_cb.specs import Training
 from insightface_cb.training.batches import Batch
+from insightface_cb.training.process_group import Team
 from insightface_cb.training.state import State
-from insightface_cb.training.team import Team
 
 
 class DeviceFull(Exception):

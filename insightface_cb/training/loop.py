@@ -25,9 +25,9 @@ from insightface_cb.training.batches import Batches
 from insightface_cb.training.curves import Curves
 from insightface_cb.training.engine import DeviceFull, Engine
 from insightface_cb.training.layers import is_statistic
-from insightface_cb.training.saving import save_model
+from insightface_cb.training.process_group import Team
+from insightface_cb.training.saved_model import save_model
 from insightface_cb.training.state import CENTRES, State, for_parts, initial_state, weights_of
-from insightface_cb.training.team import Team
 
 LOG_EVERY_ON_GPU = 20  # steps; reading the losses is the one wait for the device
 MOST_READERS = 8

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 import pytest
 from fake_gpus import GTX_1080_TI, H100, V100, show_gpus
 
-from insightface_cb.engines import launch
 from insightface_cb.engines.choice import choose_engine, choose_engine_for_cluster
+from insightface_cb.engines.estimates import memory_advice
+from insightface_cb.engines.job import own_share
 from insightface_cb.engines.mxnet import installation as mxnet
 from insightface_cb.engines.torch import installation as torch
 from insightface_cb.errors import UserError
@@ -97,15 +98,15 @@ def test_a_paper_sized_run_does_not_start_on_a_cpu(pack, cli):
 def test_what_fits_on_the_papers_card_is_said(machine):
     machine([GTX_1080_TI, H100], "mxnet-cu112")
     small, large = hardware.gpus()
-    assert "probably not fit. `device_batch=64` should" in launch.memory_advice(Training("r50"), 41_667, small)
-    assert "not fit" not in launch.memory_advice(Training("r50", device_batch=64), 41_667, small)
-    assert "not fit" not in launch.memory_advice(Training("r100"), 41_667, large)
+    assert "probably not fit. `device_batch=64` should" in memory_advice(Training("r50"), 41_667, small)
+    assert "not fit" not in memory_advice(Training("r50", device_batch=64), 41_667, small)
+    assert "not fit" not in memory_advice(Training("r100"), 41_667, large)
 
 
 def test_workers_that_see_the_same_gpus_divide_them(machine):
     machine([V100] * 4, "torch+cu")
     everything = [f"gpu:{number}" for number in range(4)]
     team = SimpleNamespace(rank=3, size=4, gather=lambda view: [["elsewhere", view[1]]] * 2 + [view] * 2)
-    assert launch.own_share(everything, team) == ["gpu:1", "gpu:3"]
+    assert own_share(everything, team) == ["gpu:1", "gpu:3"]
     with pytest.raises(UserError, match="2 workers on this machine share 1 GPUs"):
-        launch.own_share(everything[:1], team)
+        own_share(everything[:1], team)

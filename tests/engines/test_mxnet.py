@@ -11,18 +11,17 @@ import pytest
 from engine_helpers import CLASSES, after_steps, batches_of
 from helpers import free_ports
 
+from insightface_cb.engines.estimates import activation_bytes
 from insightface_cb.specs import Training
-from insightface_cb.training import memory
 from insightface_cb.training.architectures import architecture
+from insightface_cb.training.process_group import Team
 from insightface_cb.training.state import initial_state
-from insightface_cb.training.team import Team
 from tools.comparing import disagreement
 
 pytest.importorskip("insightface_cb.engines.mxnet.framework", reason="needs mxnet")
 from insightface_cb.engines.mxnet import learner, networks
 from insightface_cb.engines.mxnet.framework import mxnet
-from insightface_cb.engines.mxnet.networks import Backbone, Forms
-from insightface_cb.engines.mxnet.prelu import CpuPReLU, GpuPReLU
+from insightface_cb.engines.mxnet.networks import Backbone, CpuPReLU, Forms, GpuPReLU
 from tools.perf.mxnet_steps import BuiltinPReLU, inference_mode
 
 pytestmark = pytest.mark.mxnet
@@ -103,14 +102,14 @@ def test_the_prelu_for_gpus_takes_about_the_built_in_ones_memory():
 
 @pytest.mark.parametrize("network", ["r34", "r100", "mobilenetv2", "mobilefacenet"])
 def test_our_memory_estimate_is_near_mxnets_plan(network):
-    assert memory.activation_bytes(Training(network)) == pytest.approx(planned_bytes(network, GpuPReLU), rel=0.2)
+    assert activation_bytes(Training(network)) == pytest.approx(planned_bytes(network, GpuPReLU), rel=0.2)
 
 
 _SENDING_A_COMMAND = """
 import os, sys
 from insightface_cb.engines.mxnet import kvstore
-from insightface_cb.training.ranks import Ranks
-from insightface_cb.training.team import Team
+from insightface_cb.training.process_group import Ranks
+from insightface_cb.training.process_group import Team
 team = Team.join(Ranks(int(sys.argv[1]), 2, port=int(sys.argv[2])))
 store = kvstore.create(team, 1)
 store._send_command_to_servers(0, sys.argv[3])

@@ -82,7 +82,7 @@ def test_a_planted_setting_is_caught(pack, change):
 
 
 def test_pytorchs_own_kind_of_momentum_is_caught(pack, monkeypatch):
-    from insightface_cb.engines.torch.parameters import Parameters
+    from insightface_cb.engines.torch.optimiser import Parameters
 
     descend = Parameters.descend
 

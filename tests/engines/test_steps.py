@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from engine_helpers import CLASSES, ENGINES, after_steps, batches_of, in_float64
 
-from insightface_cb.engines.timing import seconds_per_step
+from insightface_cb.engines.estimates import seconds_per_step
 from insightface_cb.specs import LOSSES, Training
 from insightface_cb.training.batches import Batch
 from insightface_cb.training.state import initial_state

@@ -11,8 +11,8 @@ from engine_helpers import CLASSES, after_steps, batches_of
 
 from insightface_cb.data.sources import open_source
 from insightface_cb.specs import Training
+from insightface_cb.training.process_group import Team
 from insightface_cb.training.state import initial_state
-from insightface_cb.training.team import Team
 
 pytestmark = pytest.mark.torch
 TRAINING = Training("tiny", batch_size=8, device_batch=8, scale=16, engine="torch")

@@ -17,7 +17,7 @@ from insightface_cb.formats.mxnet_checkpoint import VARIABLE, Checkpoint, Node, 
 from insightface_cb.models.embedder import open_model
 from insightface_cb.models.trials import find_defect
 from insightface_cb.specs import SMALL_NETWORKS
-from insightface_cb.training.saving import save_untrained
+from insightface_cb.training.saved_model import save_untrained
 
 CROPS = np.array([face(person) for person in range(7)])
 BLAME = "does not tell faces apart"

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from insightface_cb.formats import images
 from insightface_cb.specs import Training, steps_for
 from insightface_cb.training import schedule
-from insightface_cb.training.batches import sample_centres
-from insightface_cb.training.samplers import IdentitySampler
+from insightface_cb.training.batches import IdentitySampler, sample_centres
 
 
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=30), st.integers(0, 9), st.integers(1, 20))

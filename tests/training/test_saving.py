@@ -12,9 +12,9 @@ from insightface_cb.models.embedder import open_model
 from insightface_cb.specs import NETWORKS, Training
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.layers import is_statistic
-from insightface_cb.training.saving import save_model
+from insightface_cb.training.process_group import Team
+from insightface_cb.training.saved_model import save_model
 from insightface_cb.training.state import initial_state, weights_of
-from insightface_cb.training.team import Team
 
 
 @pytest.mark.parametrize(

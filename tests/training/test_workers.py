@@ -73,8 +73,8 @@ def test_one_of_several_workers_does_not_train_alone(pack, cli, monkeypatch):
 _STOPPED_EARLY = """
 import sys
 from insightface_cb.errors import INTERRUPTED, exit_code_of
-from insightface_cb.training.ranks import Ranks
-from insightface_cb.training.team import Team
+from insightface_cb.training.process_group import Ranks
+from insightface_cb.training.process_group import Team
 rank, stopped, port = map(int, sys.argv[1:])
 team = Team.join(Ranks(rank, 2, port=port))
 team.leave(INTERRUPTED if rank == stopped else exit_code_of(team.wait_for_all))

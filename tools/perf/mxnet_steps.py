@@ -14,16 +14,16 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import numpy as np
 
+from insightface_cb.engines.estimates import random_batch
 from insightface_cb.engines.mxnet import learner, networks
-from insightface_cb.engines.mxnet.framework import mxnet
-from insightface_cb.engines.mxnet.head import Head
-from insightface_cb.engines.mxnet.prelu import GpuPReLU, Tensor
-from insightface_cb.engines.timing import random_batch
+from insightface_cb.engines.mxnet.framework import Tensor, mxnet
+from insightface_cb.engines.mxnet.learner import Head
+from insightface_cb.engines.mxnet.networks import GpuPReLU
 from insightface_cb.specs import Training
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.batches import Batches, sample_centres
+from insightface_cb.training.process_group import Team
 from insightface_cb.training.state import initial_state
-from insightface_cb.training.team import Team
 from tools.perf.measuring import cpu_times, private_gigabytes, run, show, tell
 from tools.perf.samples import add_crops, repeating_pack
 

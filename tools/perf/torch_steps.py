@@ -8,15 +8,15 @@ import numpy as np
 import torch
 
 from insightface_cb.data.manifest import Manifest
-from insightface_cb.engines.timing import random_batch
+from insightface_cb.engines.estimates import random_batch
 from insightface_cb.engines.torch.learner import Learner
 from insightface_cb.specs import Training
 from insightface_cb.system.hardware import cores
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.batches import Batch, Batches
 from insightface_cb.training.loop import LOG_EVERY_ON_GPU, MOST_READERS
+from insightface_cb.training.process_group import Team
 from insightface_cb.training.state import initial_state
-from insightface_cb.training.team import Team
 from tools.perf.measuring import cpu_times, run, show, skip
 from tools.perf.plain_torch import PlainLoop
 from tools.perf.samples import add_crops, repeating_pack

@@ -30,6 +30,8 @@ except OSError as error:
         "needs NVIDIA's cu11 wheels (see docs/installing.md)."
     ) from None
 
+Tensor = Any  # an NDArray, or a Symbol once hybridized
+
 
 def contexts(devices: Sequence[str]) -> list[mxnet.Context]:
     return [mxnet.cpu(at) if name == CPU else mxnet.gpu(gpu_number(name)) for at, name in enumerate(devices)]

@@ -9,8 +9,7 @@ import threading
 from typing import Any
 
 from insightface_cb.engines.mxnet.framework import mxnet
-from insightface_cb.training.ranks import free_port
-from insightface_cb.training.team import Team
+from insightface_cb.training.process_group import Team, free_port
 
 _Controller = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
 

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from insightface_cb.engines.mxnet.framework import mxnet
-from insightface_cb.engines.mxnet.prelu import Tensor
+from insightface_cb.engines.mxnet.framework import Tensor, mxnet
 
 
 def _arcface(F: Any, cosines: Tensor, margins: Tensor) -> Tensor:

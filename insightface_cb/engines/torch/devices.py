@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 
 from insightface_cb.errors import UserError, option
 from insightface_cb.system.devices import CPU, gpu_number
-from insightface_cb.training.team import Team
+from insightface_cb.training.process_group import Team
 
 _PATIENCE = datetime.timedelta(hours=1)  # compiling may take minutes, and the team's own watch notices a dead worker
 

@@ -7,18 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from insightface_cb.engines.torch import loss_scale
 from insightface_cb.engines.torch.devices import Uploader, join_group, open_device
 from insightface_cb.engines.torch.losses import summed_loss
 from insightface_cb.engines.torch.networks import embed
-from insightface_cb.engines.torch.parameters import Parameters
+from insightface_cb.engines.torch.optimiser import LOSS_SCALE, LossScale, Parameters
 from insightface_cb.specs import Training
 from insightface_cb.training.architectures import Architecture, architecture
 from insightface_cb.training.batches import Batch, centres_per_step
 from insightface_cb.training.engine import DeviceFull
 from insightface_cb.training.layers import NORM_MOMENTUM, is_statistic
+from insightface_cb.training.process_group import Team
 from insightface_cb.training.state import CENTRES, State, momentum_of
-from insightface_cb.training.team import Team
 
 _REDUCED = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -62,7 +61,7 @@ class Learner:
         self._load(state)
         self._scale = None
         if training.precision == "fp16":
-            self._scale = loss_scale.LossScale(state.get(loss_scale.NAME), self.device)
+            self._scale = LossScale(state.get(LOSS_SCALE), self.device)
         if compiled is None:
             compiled = self.device.type == "cuda" and not training.small
         # In two graphs, so that trainings with other numbers of classes find the backbone's in the cache.
@@ -154,5 +153,5 @@ class Learner:
             tensors[CENTRES], tensors[momentum_of(CENTRES)] = self._all_centres
         state = {name: _array(tensor) for name, tensor in tensors.items()}
         if self._scale:
-            state[loss_scale.NAME] = self._scale.state()
+            state[LOSS_SCALE] = self._scale.state()
         return state

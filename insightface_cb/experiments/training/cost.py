@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import mean
 
 from insightface_cb.engines.choice import choose_engine
-from insightface_cb.engines.timing import seconds_per_step
+from insightface_cb.engines.estimates import seconds_per_step
 from insightface_cb.experiments.options import Options
 from insightface_cb.specs import Training
 from insightface_cb.system.devices import CPU

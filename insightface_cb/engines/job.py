@@ -8,17 +8,17 @@ from pathlib import Path
 
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.engines.choice import INSTALLATIONS, open_engine
-from insightface_cb.errors import UserError, exit_code_of, option
+from insightface_cb.engines.estimates import memory_advice
+from insightface_cb.errors import UserError, exit_code_of
 from insightface_cb.specs import Training
 from insightface_cb.system import hardware
 from insightface_cb.system.devices import CPU, gpu_number
 from insightface_cb.system.progress import note
 from insightface_cb.system.worker import Worker
 from insightface_cb.training import folder as runs
-from insightface_cb.training import loop, memory
+from insightface_cb.training import loop
 from insightface_cb.training.loop import Monitoring
-from insightface_cb.training.ranks import Ranks, ranks_on_this_machine
-from insightface_cb.training.team import Team
+from insightface_cb.training.process_group import Ranks, Team, ranks_on_this_machine
 
 
 @dataclass(frozen=True)
@@ -70,21 +70,6 @@ def _run_in_processes(job: Job, devices: list[str]) -> None:
             raise next((cause for cause in causes if cause and "stops too" not in str(cause)), error) from None
     for wait in waits:
         wait.result()
-
-
-def memory_advice(training: Training, classes: int, gpu: hardware.Gpu) -> str:
-    """Whether a part of a batch should fit on this GPU, and if not, what should."""
-    part = max(training.shards)
-    needed = memory.bytes_needed(training, classes, part)
-    estimate = (
-        f"{part} images at once need about {needed / memory.GIB:.1f} GiB, by our estimate, "
-        f"and the {gpu.name} has {gpu.memory / memory.GIB:.1f}."
-    )
-    if needed <= gpu.memory:
-        return estimate
-    fitting = memory.largest_part(training, classes, gpu.memory)
-    remedy = f"{option('device_batch', fitting)} should" if fitting else f"Lower {option('sample_rate')}, and they may"
-    return f"{estimate} They will probably not fit. {remedy}."
 
 
 def _say_what_fits(job: Job, devices: list[str]) -> None:

@@ -1,4 +1,4 @@
-"""The processes of one training: small messages between them, and a watch that ends all when one dies.
+"""The processes of one training: their ranks, small messages between them, and a watch that ends all when one dies.
 
 The engine carries the gradients, but may hang when a worker goes. So every worker also keeps a plain connection to
 rank 0, and exits when that breaks.
@@ -8,6 +8,7 @@ import json
 import os
 import queue
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -15,13 +16,69 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from insightface_cb.errors import INTERRUPTED, Interrupted, UserError
+from insightface_cb.errors import INTERRUPTED, Interrupted, UserError, option
 from insightface_cb.system.progress import note
-from insightface_cb.training.ranks import LOOPBACK, Ranks
 
+LOOPBACK = "127.0.0.1"
+_DEFAULT_PORT = 29500
 JOIN_SECONDS = 300
 _BYE = b"bye\n"
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}  # notices a dead machine in about 25 seconds
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Worker `rank` of `size`. They meet at rank 0's `host`, on the port after `port`, which torchrun itself uses."""
+
+    rank: int = 0
+    size: int = 1
+    host: str = LOOPBACK
+    port: int = _DEFAULT_PORT
+
+
+def free_port(host: str) -> int:
+    with socket.create_server((host, 0)) as server:
+        return server.getsockname()[1]
+
+
+def ranks_on_this_machine(size: int) -> list[Ranks]:
+    port = free_port(LOOPBACK) - 1
+    return [Ranks(rank, size, LOOPBACK, port) for rank in range(size)]
+
+
+def started_among_others() -> bool:
+    """Whether a launcher started several copies of this process."""
+    size = os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_STEP_NUM_TASKS") or ""
+    return size.isdigit() and int(size) > 1
+
+
+def _from_slurm() -> Ranks:
+    env = os.environ
+    rank = int(env["SLURM_PROCID"])
+    host = env.get("MASTER_ADDR")
+    if not host:
+        nodes = env.get("SLURM_STEP_NODELIST") or env["SLURM_JOB_NODELIST"]
+        host = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[0]
+    port = 20000 + 2 * (int(env["SLURM_JOB_ID"]) % 5000)
+    return Ranks(rank, int(env["SLURM_NTASKS"]), host, int(env.get("MASTER_PORT", port)))
+
+
+def read_ranks() -> Ranks:
+    env = os.environ
+    try:
+        if "WORLD_SIZE" in env:
+            port = int(env.get("MASTER_PORT", _DEFAULT_PORT))
+            ranks = Ranks(int(env["RANK"]), int(env["WORLD_SIZE"]), env["MASTER_ADDR"], port)
+        else:
+            ranks = _from_slurm()
+    except (KeyError, ValueError) as error:
+        raise UserError(
+            f"{option('distributed', True)} finds no ranks ({error}). "
+            "Start it with srun or torchrun, or set RANK, WORLD_SIZE and MASTER_ADDR."
+        ) from None
+    if not 0 <= ranks.rank < ranks.size:
+        raise UserError(f"Rank {ranks.rank} is not among {ranks.size} workers. Number them from 0.")
+    return ranks
 
 
 @dataclass

@@ -1,7 +1,8 @@
-"""The learned arrays end to end in one tensor, so that summing gradients and updating take a few operations."""
+"""SGD on the learned arrays, which lie end to end in one tensor, and the loss scaling that fp16 needs."""
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,6 +10,10 @@ from insightface_cb.specs import Training
 from insightface_cb.training.layers import Shape
 
 _ALIGNMENT = 64  # values; compiled kernels copy an input that starts elsewhere
+LOSS_SCALE = "loss_scale"  # in a state
+_FIRST_SCALE = 2.0**10
+_LARGEST_SCALE = 2.0**24
+_STEPS_TO_DOUBLE = 500
 
 
 def _views(flat: Tensor, shapes: dict[str, Shape], starts: list[int]) -> dict[str, Tensor]:
@@ -50,3 +55,27 @@ class Parameters:
         self._momentum.add_(self.gradient, alpha=-rate)
         self._momentum.add_(self._weights, alpha=-rate * training.weight_decay)
         self._weights.add_(self._momentum)
+
+
+class LossScale:
+    """It keeps fp16's gradients from underflowing. GradScaler would wait for the device at each step.
+
+    A step that overflows gets a gradient of zero, and halves the scale.
+    """
+
+    def __init__(self, stored: np.ndarray | None, device: torch.device) -> None:
+        factor, clean_steps = (_FIRST_SCALE, 0) if stored is None else stored.tolist()
+        self.factor = torch.tensor(float(factor), device=device)
+        self._clean_steps = torch.tensor(float(clean_steps), device=device)
+
+    def unscale(self, gradient: Tensor) -> None:
+        finite = gradient.isfinite().all()
+        gradient.nan_to_num_().mul_(finite / self.factor)
+        clean_steps = (self._clean_steps + 1) * finite
+        doubling = clean_steps >= _STEPS_TO_DOUBLE
+        change = torch.where(finite, 1.0 + doubling, 0.5)
+        self.factor = (self.factor * change).clamp(2.0**-10, _LARGEST_SCALE)
+        self._clean_steps = clean_steps * ~doubling
+
+    def state(self) -> np.ndarray:
+        return torch.stack([self.factor, self._clean_steps]).cpu().numpy()
