@@ -237,10 +237,10 @@ class Training:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if min(self.shards) < 2:
+        if min(self.micro_batch_sizes) < 2:
             raise UserError(
-                f"A batch of {self.batch_size} in parts of at most {self.device_batch} leaves a part with one image, "
-                f"and BatchNorm needs two. Raise {option('batch_size')} or {option('device_batch')}."
+                f"A batch of {self.batch_size} in micro-batches of at most {self.device_batch} leaves one with a "
+                f"single image, and BatchNorm needs two. Raise {option('batch_size')} or {option('device_batch')}."
             )
         if self.engine == "mxnet" and self.precision != "fp32":
             raise UserError(f"MXNet trains in fp32 only. For {self.precision}, add {option('engine', 'torch')}.")
@@ -276,8 +276,8 @@ class Training:
         return self.batch_norm == "frozen"
 
     @property
-    def shards(self) -> list[int]:
-        """The sizes of a batch's parts. Devices take them in turn, so their number does not change the result."""
+    def micro_batch_sizes(self) -> list[int]:
+        """Devices take a batch's micro-batches in turn, so their number does not change the result."""
         count = math.ceil(self.batch_size / self.device_batch)
         return [self.batch_size // count + (part < self.batch_size % count) for part in range(count)]
 

@@ -15,7 +15,7 @@ from insightface_cb.training import folder as runs
 from insightface_cb.training import schedule
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.batches import Batches
-from insightface_cb.training.process_group import Team
+from insightface_cb.training.process_group import ProcessGroup
 
 ENGINES = [pytest.param("mxnet", marks=pytest.mark.mxnet), pytest.param("torch", marks=pytest.mark.torch)]
 SMALL = ("--network=tiny", "--batch-size=8", "--device-batch=4", "--sample-rate=0.5", "--plateau=6", "--steps=30")
@@ -24,12 +24,12 @@ CLASSES = 12  # in the `pack` fixture
 
 def batches_of(pack, training):
     features = architecture(training.network).features
-    return Batches(open_source(pack), training, features, range(len(training.shards)))
+    return Batches(open_source(pack), training, features, range(len(training.micro_batch_sizes)))
 
 
 def after_steps(engine, training, state, batches, rate=1e-3, devices=1, **options):
     """The state, with each step's mean loss under "losses"."""
-    learner = open_engine(engine)(training, state, ["cpu"] * devices, Team(), **options)
+    learner = open_engine(engine)(training, state, ["cpu"] * devices, ProcessGroup(), **options)
     for batch in batches:
         learner.step(batch, rate, training.margin)
     return {"losses": learner.losses().sum(axis=1) / training.batch_size, **learner.state()}

@@ -25,7 +25,7 @@ from insightface_cb.specs import Training
 from insightface_cb.training import folder as runs
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.batches import Batches
-from insightface_cb.training.process_group import Team
+from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.state import State, initial_state
 from tools.comparing import disagreement
 from tools.perf.samples import repeating_pack
@@ -62,8 +62,9 @@ class Bench:
 
 
 def _step(bench: Bench, training: Training, start: State, device: str, compiled: bool) -> State:
-    batches = Batches(bench.pack, training, architecture(training.network).features, range(len(training.shards)))
-    learner = Learner(training, start, [device], Team(), compiled=compiled)
+    everything = range(len(training.micro_batch_sizes))
+    batches = Batches(bench.pack, training, architecture(training.network).features, everything)
+    learner = Learner(training, start, [device], ProcessGroup(), compiled=compiled)
     learner.step(batches[0], 1e-3, training.margin)
     return learner.state()
 

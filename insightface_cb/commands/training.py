@@ -30,23 +30,23 @@ if TYPE_CHECKING:
     from insightface_cb.engines.job import Job
     from insightface_cb.evaluation.validation import Validation
     from insightface_cb.models.fine_tuning import Pretrained
-    from insightface_cb.training.curves import Score
-    from insightface_cb.training.process_group import Team
-    from insightface_cb.training.request import Request
+    from insightface_cb.training.curves import ValidationScore
+    from insightface_cb.training.process_group import ProcessGroup
+    from insightface_cb.training.request import TrainingRequest
 
 VALIDATIONS = 10  # in a training, by default
 _SETTINGS = tuple(one for one in fields_of(Training) if one.name != "init")  # `train` takes a MODEL for that
 
 
 @dataclass(frozen=True)
-class Trained:
+class FinishedTraining:
     """A finished training. It can be given wherever a MODEL goes."""
 
     path: Path
     settings: Training
     steps: int
     loss: float  # the mean over the last 2% of the steps
-    validation: list["Score"]
+    validation: list["ValidationScore"]
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -64,13 +64,13 @@ class _Validator:
         return self.validation(open_model(model, inference_device(self.devices)))
 
 
-def _trained(folder: Path) -> Trained:
+def _trained(folder: Path) -> FinishedTraining:
     from insightface_cb.training import folder as runs
     from insightface_cb.training.curves import read_validation
 
     result = runs.result(folder)
     assert result
-    return Trained(folder, runs.stored_training(folder), result.steps, result.loss, read_validation(folder))
+    return FinishedTraining(folder, runs.stored_training(folder), result.steps, result.loss, read_validation(folder))
 
 
 def _with_init(given: dict[str, Any], pretrained: "Pretrained | None") -> dict[str, Any]:
@@ -83,7 +83,7 @@ def _with_init(given: dict[str, Any], pretrained: "Pretrained | None") -> dict[s
     return {**given, "network": pretrained.network, "init": pretrained.fingerprint}
 
 
-def _check_finished(request: "Request", source: "Manifest", folder: Path) -> None:
+def _check_finished(request: "TrainingRequest", source: "Manifest", folder: Path) -> None:
     """Repeating a finished training's call does nothing, and any other call is refused."""
     from insightface_cb.training import folder as runs
 
@@ -105,8 +105,8 @@ def _start_from(pretrained: "Pretrained", model: AnyPath, job: "Job", devices: s
     runs.save_checkpoint(job.folder, starting_from(job.training, pretrained.weights, centres), [])
 
 
-def _announce(training: Training, devices: list[str], team: "Team") -> None:
-    where = ", ".join(devices) + (f" and {team.size - 1} more workers" if team.size > 1 else "")
+def _announce(training: Training, devices: list[str], group: "ProcessGroup") -> None:
+    where = ", ".join(devices) + (f" and {group.size - 1} more workers" if group.size > 1 else "")
     note(f"training {training.network} for {training.steps:,} steps of {training.batch_size} images, on {where}")
     differences = training.differences()
     if differences:
@@ -128,12 +128,12 @@ def train(
     checkpoint_every: Annotated[float, Option("the time between two saves", Bounds(float, 0), "SECONDS")] = 300,
     devices: Devices = None,
     epochs: Epochs = None,
-    team: "Team | None" = None,
+    group: "ProcessGroup | None" = None,
     **options: Annotated[Any, fields_of(SourceOptions) + _SETTINGS],
-) -> Trained:
+) -> FinishedTraining:
     """Train on `source` into the folder `out`, or resume what that holds.
 
-    The settings of `Training` that are not given take the folder's stored values, or else the defaults. `team` is for
+    The settings of `Training` that are not given take the folder's stored values, or else the defaults. `group` is for
     the command's distributed mode.
     """
     from insightface_cb.data.manifest import Manifest
@@ -147,12 +147,12 @@ def train(
     from insightface_cb.system.devices import CPU
     from insightface_cb.training import folder as runs
     from insightface_cb.training.loop import Monitoring
-    from insightface_cb.training.process_group import Team
-    from insightface_cb.training.request import Request
+    from insightface_cb.training.process_group import ProcessGroup
+    from insightface_cb.training.request import TrainingRequest
     from insightface_cb.training.source_copy import make_copy, remove_copy
 
     folder = as_path(out)
-    team = team or Team()
+    group = group or ProcessGroup()
     if validate_every is not None and validate is None:
         raise UserError(f"{option('validate_every')} needs {option('validate')}.")
     reading = taken(SourceOptions, options)
@@ -161,27 +161,27 @@ def train(
     manifest = source if isinstance(source, Manifest) else open_source(source, **reading)
     pretrained = read_pretrained(init) if init is not None else None
     given = _with_init({name: value for name, value in options.items() if name not in reading}, pretrained)
-    request = Request(given, epochs, runs.stored_training(folder) if runs.has_progress(folder) else None)
+    request = TrainingRequest(given, epochs, runs.stored_training(folder) if runs.has_progress(folder) else None)
     if runs.result(folder):
         _check_finished(request, manifest, folder)
         return _trained(folder)
 
     engine, chosen = choose_engine(request.engine, devices)
-    chosen = launch.own_share(chosen, team)
-    device_count = sum(team.gather(len(chosen)))
+    chosen = launch.own_share(chosen, group)
+    device_count = sum(group.gather(len(chosen)))
     training = request.settle(engine, device_count, len(manifest))
     if chosen[0] == CPU:
         check_cpu_can_finish(training, devices)
-    validator = _Validator(Validation(validate), devices) if validate is not None and team.leads else None
+    validator = _Validator(Validation(validate), devices) if validate is not None and group.leads else None
 
     with ExitStack() as stack:
-        if team.leads:
+        if group.leads:
             stack.enter_context(files.locked(folder, wait=False))
             stack.enter_context(runs.cleared_if_idle(folder))
         copied = not holds_crops(ImageReader(manifest))
-        if copied and team.leads:
+        if copied and group.leads:
             make_copy(manifest, folder)
-        team.agree("their source", len(manifest))
+        group.agree("their source", len(manifest))
         images = open_source(folder / runs.PACK) if copied else manifest
         training = request.settle(engine, device_count, len(images))  # some may have failed
         monitoring = Monitoring(checkpoint_every=checkpoint_every)
@@ -189,34 +189,34 @@ def train(
             every = validate_every or math.ceil(training.steps / VALIDATIONS)
             monitoring = replace(monitoring, validate=validator, validate_every=every)
         job = launch.Job(images, folder, training, monitoring)
-        if team.leads:
+        if group.leads:
             launch.begin(job, manifest if copied else None)
-            _announce(training, chosen, team)
+            _announce(training, chosen, group)
             if pretrained and init is not None and not runs.has_progress(folder):
                 _start_from(pretrained, init, job, devices)
-        team.wait_for_all()
-        launch.finish(job, chosen, team)
-        if copied and team.leads:
+        group.wait_for_all()
+        launch.finish(job, chosen, group)
+        if copied and group.leads:
             remove_copy(folder)
-    team.wait_for_all()
+    group.wait_for_all()
     return _trained(folder)
 
 
 @command(train, "train", "train a model, or resume", "balanced model --network r34")
 def _train(
-    call: Call[Trained],
+    call: Call[FinishedTraining],
     *,
     distributed: Annotated[bool, Option("one of several workers, started by srun or torchrun", SWITCH)] = False,
 ) -> Answer:
-    from insightface_cb.training.process_group import Team, read_ranks, started_among_others
+    from insightface_cb.training.process_group import ProcessGroup, read_ranks, started_among_others
 
     if started_among_others() and not distributed:
         raise UserError("This is one of several workers. Add --distributed to train together, or start just one.")
-    team = Team.join(read_ranks()) if distributed else Team()
-    if team.size > 1:
-        call.prints = team.leads
-        call.leave = team.leave
-    trained = call(team=team)
+    group = ProcessGroup.join(read_ranks()) if distributed else ProcessGroup()
+    if group.size > 1:
+        call.prints = group.leads
+        call.leave = group.leave
+    trained = call(group=group)
     value = {
         "steps": trained.steps,
         "loss": trained.loss,

@@ -13,10 +13,10 @@ from insightface_cb.specs import CROP, Training
 from insightface_cb.system import hardware
 from insightface_cb.system.devices import CPU
 from insightface_cb.training.architectures import architecture
-from insightface_cb.training.batches import DROPOUT, Batch, Shard, sample_centres
+from insightface_cb.training.batches import DROPOUT, Batch, MicroBatch, sample_centres
 from insightface_cb.training.engine import DeviceFull
 from insightface_cb.training.layers import Block, Conv, Dense, Flatten, Layer
-from insightface_cb.training.process_group import Team
+from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.state import initial_state
 
 _MOST_IMAGES_ON_A_CPU = 4  # of a full-size network, where a whole batch takes a minute
@@ -24,7 +24,7 @@ _STEPS_ON_A_CPU = 2
 _STEPS_ON_A_GPU = 10
 GIB = 2**30
 _RESERVED = 1.5 * GIB  # for CUDA itself, and cuDNN's workspace
-_COPIES_OF_A_WEIGHT = 4  # itself, its momentum, its gradient, and the sum over parts
+_COPIES_OF_A_WEIGHT = 4  # itself, its momentum, its gradient, and the sum over micro-batches
 _COPIES_OF_A_LOGIT = 6
 _FOR_GRADIENTS = 1.25  # the backward pass needs buffers beside the kept outputs
 
@@ -35,25 +35,25 @@ def random_batch(training: Training, classes: int, rng: np.random.Generator) -> 
     if training.sample_rate < 1:
         centres = sample_centres(labels, classes, training.sample_rate, rng)
         labels = np.searchsorted(centres, labels)
-    shards = []
-    for part in np.split(labels, np.cumsum(training.shards)[:-1]):
-        images = rng.integers(256, size=(len(part), 3, CROP, CROP), dtype=np.uint8)
-        keep = rng.random((len(part), architecture(training.network).features)) >= DROPOUT
-        shards.append(Shard(images, part, keep.astype(np.uint8)))
-    return Batch(shards, centres)
+    micro_batches = []
+    for own_labels in np.split(labels, np.cumsum(training.micro_batch_sizes)[:-1]):
+        images = rng.integers(256, size=(len(own_labels), 3, CROP, CROP), dtype=np.uint8)
+        keep = rng.random((len(own_labels), architecture(training.network).features)) >= DROPOUT
+        micro_batches.append(MicroBatch(images, own_labels, keep.astype(np.uint8)))
+    return Batch(micro_batches, centres)
 
 
 def seconds_per_step(training: Training, classes: int, devices: list[str]) -> float:
-    """An estimate: part of a batch is timed on the first device, and the devices are taken to share the work evenly."""
+    """An estimate: a micro-batch is timed on the first device, and the devices are taken to share the work evenly."""
     on_cpu = devices[0] == CPU
-    images = max(training.shards)
+    images = max(training.micro_batch_sizes)
     if on_cpu and not training.small:
         images = min(images, _MOST_IMAGES_ON_A_CPU)
     trial = replace(training, batch_size=images, device_batch=images)
     batch = random_batch(trial, classes, np.random.default_rng(0))
     steps = _STEPS_ON_A_CPU if on_cpu else _STEPS_ON_A_GPU
     try:
-        learner = open_engine(trial.engine)(trial, initial_state(trial, classes), devices[:1], Team())
+        learner = open_engine(trial.engine)(trial, initial_state(trial, classes), devices[:1], ProcessGroup())
         for count in (1 if on_cpu else 3, steps):  # the first steps allocate and compile
             start = time.perf_counter()
             for _ in range(count):
@@ -61,7 +61,7 @@ def seconds_per_step(training: Training, classes: int, devices: list[str]) -> fl
             learner.losses()
     except DeviceFull:
         raise UserError(f"{images} images at once do not fit on the GPU. Lower {option('device_batch')}.") from None
-    sharing = 1 if on_cpu else min(len(devices), len(training.shards))
+    sharing = 1 if on_cpu else min(len(devices), len(training.micro_batch_sizes))
     return (time.perf_counter() - start) / steps * training.batch_size / images / sharing
 
 
@@ -101,22 +101,22 @@ def bytes_needed(training: Training, classes: int, images: int) -> float:
     return fixed + images * (activation_bytes(training) + 4 * _COPIES_OF_A_LOGIT * seen)
 
 
-def largest_part(training: Training, classes: int, memory: int) -> int | None:
+def largest_micro_batch(training: Training, classes: int, memory: int) -> int | None:
     """The largest power of two of images that should fit in `memory` bytes, if any does."""
     fitting = [2**power for power in range(1, 13) if bytes_needed(training, classes, 2**power) <= memory]
     return max(fitting, default=None)
 
 
 def memory_advice(training: Training, classes: int, gpu: hardware.Gpu) -> str:
-    """Whether a part of a batch should fit on this GPU, and if not, what should."""
-    part = max(training.shards)
-    needed = bytes_needed(training, classes, part)
+    """Whether a micro-batch should fit on this GPU, and if not, what should."""
+    images = max(training.micro_batch_sizes)
+    needed = bytes_needed(training, classes, images)
     estimate = (
-        f"{part} images at once need about {needed / GIB:.1f} GiB, by our estimate, "
+        f"{images} images at once need about {needed / GIB:.1f} GiB, by our estimate, "
         f"and the {gpu.name} has {gpu.memory / GIB:.1f}."
     )
     if needed <= gpu.memory:
         return estimate
-    fitting = largest_part(training, classes, gpu.memory)
+    fitting = largest_micro_batch(training, classes, gpu.memory)
     remedy = f"{option('device_batch', fitting)} should" if fitting else f"Lower {option('sample_rate')}, and they may"
     return f"{estimate} They will probably not fit. {remedy}."

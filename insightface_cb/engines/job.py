@@ -18,7 +18,7 @@ from insightface_cb.system.worker import Worker
 from insightface_cb.training import folder as runs
 from insightface_cb.training import loop
 from insightface_cb.training.loop import Monitoring
-from insightface_cb.training.process_group import Ranks, Team, ranks_on_this_machine
+from insightface_cb.training.process_group import ProcessGroup, Ranks, ranks_on_this_machine
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class Job:
     training: Training
     monitoring: Monitoring
 
-    def run(self, devices: list[str], team: Team) -> runs.Result:
+    def run(self, devices: list[str], group: ProcessGroup) -> runs.Outcome:
         engine = open_engine(self.training.engine)
-        return loop.train(self.manifest, self.folder, self.training, engine, devices, team, self.monitoring)
+        return loop.train(self.manifest, self.folder, self.training, engine, devices, group, self.monitoring)
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,8 @@ class _Share:
         return f"worker {self.ranks.rank}"
 
     def run(self, devices: list[str]) -> None:
-        team = Team.join(self.ranks)
-        team.leave(exit_code_of(lambda: self.job.run(devices, team)))
+        group = ProcessGroup.join(self.ranks)
+        group.leave(exit_code_of(lambda: self.job.run(devices, group)))
 
 
 def _run_in_processes(job: Job, devices: list[str]) -> None:
@@ -80,19 +80,19 @@ def _say_what_fits(job: Job, devices: list[str]) -> None:
         note(f"{job.monitoring.label}: {memory_advice(job.training, len(job.manifest.names), smallest)}")
 
 
-def own_share(devices: list[str], team: Team) -> list[str]:
+def own_share(devices: list[str], group: ProcessGroup) -> list[str]:
     """This worker's devices. Workers that see the same GPUs, as under torchrun, divide them."""
-    if team.size == 1:
+    if group.size == 1:
         return devices
     found = hardware.gpus()
     cards = [found[gpu_number(device)].uuid or device for device in devices if device != CPU]
-    views = team.gather([socket.gethostname(), cards])
+    views = group.gather([socket.gethostname(), cards])
     if not cards:
         return devices
-    sharing = [rank for rank, view in enumerate(views) if view == views[team.rank]]
+    sharing = [rank for rank, view in enumerate(views) if view == views[group.rank]]
     if len(sharing) > len(devices):
         raise UserError(f"{len(sharing)} workers on this machine share {len(devices)} GPUs. Start one for each GPU.")
-    return devices[sharing.index(team.rank) :: len(sharing)]
+    return devices[sharing.index(group.rank) :: len(sharing)]
 
 
 def begin(job: Job, source: Manifest | None = None) -> None:
@@ -104,16 +104,16 @@ def begin(job: Job, source: Manifest | None = None) -> None:
     runs.begin(job.folder, job.training, job.manifest, source)
 
 
-def finish(job: Job, devices: list[str], team: Team | None = None) -> runs.Result:
+def finish(job: Job, devices: list[str], group: ProcessGroup | None = None) -> runs.Outcome:
     """Run a job that has begun to its end, from its checkpoint if it has one. The caller holds the folder's lock."""
-    team = team or Team()
-    devices = devices[: len(job.training.shards)]
+    group = group or ProcessGroup()
+    devices = devices[: len(job.training.micro_batch_sizes)]
     installation = INSTALLATIONS[job.training.engine]
-    if devices[0] != CPU and team.leads:
+    if devices[0] != CPU and group.leads:
         _say_what_fits(job, devices)
     if len(devices) == 1 or installation.DEVICES_SHARE_A_PROCESS:
-        return job.run(devices, team)
-    if team.size > 1:
+        return job.run(devices, group)
+    if group.size > 1:
         raise UserError(
             f"{installation.TITLE} takes one device for each worker, and this one has {len(devices)}. Start a worker "
             "for each GPU, with torchrun's --nproc-per-node or srun's --ntasks-per-node."
@@ -124,7 +124,7 @@ def finish(job: Job, devices: list[str], team: Team | None = None) -> runs.Resul
     return result
 
 
-def train(manifest: Manifest, folder: Path, training: Training, devices: list[str], label: str) -> runs.Result:
+def train(manifest: Manifest, folder: Path, training: Training, devices: list[str], label: str) -> runs.Outcome:
     """Train on a pack of crops, or resume. The caller holds the folder's lock."""
     job = Job(manifest, folder, training, Monitoring(label))
     begin(job)

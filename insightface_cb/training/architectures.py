@@ -10,13 +10,13 @@ from insightface_cb.training.layers import (
     Bottleneck,
     Conv,
     Dense,
+    Dimensions,
     Dropout,
     Flatten,
     Layer,
     Norm,
     PReLU,
     ReLU6,
-    Shape,
     learned_by,
     leaves,
     shapes_of,
@@ -40,7 +40,7 @@ class Architecture:
         return sum(layer.width for layer in self.layers if isinstance(layer, Dropout))
 
     @property
-    def shapes(self) -> dict[str, Shape]:
+    def shapes(self) -> dict[str, Dimensions]:
         """Every array's shape, by name."""
         return {name: shape for layer in leaves(self.layers) for name, shape in shapes_of(layer).items()}
 

@@ -66,7 +66,7 @@ SAMPLERS: dict[str, type[ImageSampler | IdentitySampler]] = {"image": ImageSampl
 
 
 @dataclass(frozen=True)
-class Shard:
+class MicroBatch:
     images: np.ndarray  # (n, 3, 112, 112) uint8 RGB
     labels: np.ndarray  # positions in the batch's `centres`, or classes when it has none
     keep: np.ndarray  # (n, features) uint8: 0 where dropout strikes
@@ -74,7 +74,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class Batch:
-    shards: list[Shard]
+    micro_batches: list[MicroBatch]
     centres: np.ndarray | None  # the ascending classes that this step sees, when it does not see all
 
 
@@ -91,7 +91,7 @@ def sample_centres(labels: np.ndarray, classes: int, rate: float, rng: np.random
 
 
 class Batches:
-    """The batches of a training on a pack of crops. A worker reads only the shards in `mine`."""
+    """The batches of a training on a pack of crops. A worker reads only the micro_batches in `mine`."""
 
     def __init__(self, manifest: Manifest, training: Training, features: int, mine: Sequence[int]) -> None:
         self.manifest, self.training, self.features, self.mine = manifest, training, features, mine
@@ -134,13 +134,13 @@ class Batches:
             centres = sample_centres(labels, classes, self.training.sample_rate, self._rng(_CENTRES, step))
             labels = np.searchsorted(centres, labels)
         mirrored = self._rng(_MIRROR, step).random(len(rows)) < 0.5
-        edges = np.cumsum([0, *self.training.shards]).tolist()
-        shards = []
-        for shard in self.mine:
-            start, stop = edges[shard], edges[shard + 1]
+        edges = np.cumsum([0, *self.training.micro_batch_sizes]).tolist()
+        micro_batches = []
+        for micro_batch in self.mine:
+            start, stop = edges[micro_batch], edges[micro_batch + 1]
             images = self._images(rows[start:stop], mirrored[start:stop])
-            shards.append(Shard(images, labels[start:stop], self._keep(step, start, stop)))
-        return Batch(shards, centres)
+            micro_batches.append(MicroBatch(images, labels[start:stop], self._keep(step, start, stop)))
+        return Batch(micro_batches, centres)
 
     def stream(self, start: int, threads: int) -> Iterator[Batch]:
         """From step `start` to the end, read ahead in the background."""

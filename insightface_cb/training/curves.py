@@ -20,24 +20,25 @@ _COLUMNS = ("step", "set", "accuracy")
 
 
 @dataclass(frozen=True)
-class Score:
+class ValidationScore:
     step: int
     name: str  # of the pair set
     accuracy: float  # in percent
 
 
-def read_validation(folder: Path) -> list[Score]:
+def read_validation(folder: Path) -> list[ValidationScore]:
     path = folder / runs.VALIDATION
     if not path.exists():
         return []
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
-            return [Score(int(row["step"]), row["set"], float(row["accuracy"])) for row in csv.DictReader(file)]
+            rows = list(csv.DictReader(file))
+        return [ValidationScore(int(row["step"]), row["set"], float(row["accuracy"])) for row in rows]
     except (KeyError, TypeError, ValueError):
         raise UserError(f"{path} is not as we wrote it. Move it away.") from None
 
 
-class Curves(AbstractContextManager["Curves"]):
+class CurveLog(AbstractContextManager["CurveLog"]):
     """It replaces what an earlier run logged after step `start`.
 
     Events are written here, and not on SummaryWriter's thread, where a full disk would hang the training.
@@ -65,7 +66,7 @@ class Curves(AbstractContextManager["Curves"]):
             self._events.flush()
 
     def add_validation(self, step: int, accuracies: dict[str, float]) -> None:
-        self._scores += [Score(step, name, round(accuracy, 4)) for name, accuracy in accuracies.items()]
+        self._scores += [ValidationScore(step, name, round(accuracy, 4)) for name, accuracy in accuracies.items()]
         write_csv(self._folder / runs.VALIDATION, _COLUMNS, map(astuple, self._scores))
         self.add(step, {f"accuracy/{name}": accuracy for name, accuracy in accuracies.items()})
 

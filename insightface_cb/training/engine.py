@@ -7,7 +7,7 @@ import numpy as np
 
 from insightface_cb.specs import Training
 from insightface_cb.training.batches import Batch
-from insightface_cb.training.process_group import Team
+from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.state import State
 
 
@@ -19,16 +19,16 @@ class Learner(Protocol):
     """A network and its class centres, on this worker's devices. Any method may raise DeviceFull."""
 
     def step(self, batch: Batch, rate: float, margin: float) -> None:
-        """Queue one step of SGD, on the gradient of all workers' parts. It does not wait for the device."""
+        """Queue one step of SGD, on the gradient of the whole batch. It does not wait for the device."""
 
     def losses(self) -> np.ndarray:
-        """Wait for the steps since the last call. A row for each, with the summed loss of each part of this worker."""
+        """Wait for the steps since the last call. A row for each, with the summed loss of each own micro-batch."""
 
     def state(self) -> State:
-        """The running statistics have a row for each part of this worker."""
+        """The running statistics have a row for each micro-batch of this worker."""
 
 
 class Engine(Protocol):
-    """Makes a learner. The `state` has running statistics for this worker's parts, which its devices take in turn."""
+    """Makes a learner. `state` has running statistics for this worker's micro-batches, which its devices share."""
 
-    def __call__(self, training: Training, state: State, devices: Sequence[str], team: Team) -> Learner: ...
+    def __call__(self, training: Training, state: State, devices: Sequence[str], group: ProcessGroup) -> Learner: ...

@@ -32,12 +32,12 @@ _NAMES = (RECORD, CHECKPOINT, LOSSES, VALIDATION, TENSORBOARD, CENTRES, SYMBOL, 
 
 
 @dataclass(frozen=True)
-class Result:
+class Outcome:
     steps: int
     loss: float  # the mean over the last 2% of the steps
 
     @classmethod
-    def of(cls, losses: list[float]) -> "Result":
+    def of(cls, losses: list[float]) -> "Outcome":
         return cls(len(losses), float(np.mean(losses[-max(1, len(losses) // 50) :])))
 
 
@@ -62,10 +62,10 @@ def stored_training(folder: Path) -> Training:
         ) from None
 
 
-def result(folder: Path) -> Result | None:
+def result(folder: Path) -> Outcome | None:
     """None until the training has finished."""
     stored = record(folder).get("result")
-    return Result(stored["steps"], stored["loss"]) if stored else None
+    return Outcome(stored["steps"], stored["loss"]) if stored else None
 
 
 def has_progress(folder: Path) -> bool:
@@ -191,6 +191,6 @@ def read_losses(folder: Path) -> np.ndarray:
     return np.array([float(line.partition(",")[2]) for line in (folder / LOSSES).read_text().splitlines()[1:]])
 
 
-def finish(folder: Path, outcome: Result) -> None:
+def finish(folder: Path, outcome: Outcome) -> None:
     _amend(folder, result=asdict(outcome))
     (folder / CHECKPOINT).unlink(missing_ok=True)

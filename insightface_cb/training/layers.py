@@ -6,7 +6,7 @@ A layer's arrays are named after it, as in InsightFace: `conv0_weight`, `bn0_gam
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-Shape = tuple[int, ...]
+Dimensions = tuple[int, ...]
 
 # A network first maps a pixel x to (x − PIXEL_MEAN) · PIXEL_SCALE.
 PIXEL_MEAN = 127.5
@@ -107,7 +107,7 @@ def leaves(layers: Iterable[Layer]) -> Iterator[Layer]:
             yield layer
 
 
-def shapes_of(layer: Layer) -> dict[str, Shape]:
+def shapes_of(layer: Layer) -> dict[str, Dimensions]:
     """A layer's own arrays, by name."""
     match layer:
         case Conv():

@@ -22,12 +22,12 @@ from insightface_cb.training import folder as runs
 from insightface_cb.training import schedule
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.batches import Batches
-from insightface_cb.training.curves import Curves
+from insightface_cb.training.curves import CurveLog
 from insightface_cb.training.engine import DeviceFull, Engine
 from insightface_cb.training.layers import is_statistic
-from insightface_cb.training.process_group import Team
+from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.saved_model import save_model
-from insightface_cb.training.state import CENTRES, State, for_parts, initial_state, weights_of
+from insightface_cb.training.state import CENTRES, State, for_micro_batches, initial_state, weights_of
 
 LOG_EVERY_ON_GPU = 20  # steps; reading the losses is the one wait for the device
 MOST_READERS = 8
@@ -73,12 +73,12 @@ class _Run:
         training: Training,
         engine: Engine,
         devices: Sequence[str],
-        team: Team,
+        group: ProcessGroup,
         monitoring: Monitoring,
     ) -> None:
         self.folder = folder
         self.training = training
-        self.team = team
+        self.group = group
         self.monitoring = monitoring
         self.on_cpu = devices[0] == CPU
         self.losses: list[float] = []
@@ -87,11 +87,11 @@ class _Run:
         else:
             state = initial_state(training, len(manifest.names))
         self.saved = len(self.losses)
-        if self.saved and team.leads:
+        if self.saved and group.leads:
             note(f"resuming {folder} at step {self.saved:,}")
-        team.agree("their checkpoint or their kind of device", [self.saved, self.on_cpu])
-        parts = range(team.rank, len(training.shards), team.size)
-        self.learner = engine(training, for_parts(state, parts), devices[: len(parts)], team)
+        group.agree("their checkpoint or their kind of device", [self.saved, self.on_cpu])
+        parts = range(group.rank, len(training.micro_batch_sizes), group.size)
+        self.learner = engine(training, for_micro_batches(state, parts), devices[: len(parts)], group)
         self.batches = Batches(manifest, training, architecture(training.network).features, parts)
 
     def _kept(self) -> str:
@@ -116,9 +116,9 @@ class _Run:
     def _whole_state(self) -> State:
         """With the running statistics of every worker's parts."""
         state = self.learner.state()
-        if self.team.size > 1:
+        if self.group.size > 1:
             names = list(filter(is_statistic, state))
-            by_worker = self.team.gather({name: state[name].tolist() for name in names})
+            by_worker = self.group.gather({name: state[name].tolist() for name in names})
             state |= {name: _interleaved([rows[name] for rows in by_worker]) for name in names}
         return state
 
@@ -128,7 +128,7 @@ class _Run:
         if not all(np.isfinite(array).all() for array in state.values()):
             raise self._diverged("the weights are")
         finished = len(self.losses) == self.training.steps
-        if self.team.leads:
+        if self.group.leads:
             with self._writing():
                 if finished:
                     save_model(self.training.network, weights_of(self.training.network, state), self.folder)
@@ -140,18 +140,18 @@ class _Run:
                 runs.write_losses(self.folder, self.losses)
         return self.folder / (runs.PARAMS if finished else runs.CHECKPOINT)
 
-    def _validate(self, model: Path, curves: Curves) -> None:
-        if self.team.leads and self.monitoring.validate:
+    def _validate(self, model: Path, curves: CurveLog) -> None:
+        if self.group.leads and self.monitoring.validate:
             accuracies = self.monitoring.validate(model)
             scores = ", ".join(f"{name} {accuracy:.2f}" for name, accuracy in accuracies.items())
             note(f"{self.monitoring.label}: step {len(self.losses):,}: {scores}")
             with self._writing():
                 curves.add_validation(len(self.losses), accuracies)
-        self.team.wait_for_all()  # here, as the engine's own wait may time out
+        self.group.wait_for_all()  # here, as the engine's own wait may time out
 
     def _collect(self, stop: bool, save: bool) -> tuple[int, bool, bool]:
         """Wait for the queued steps' losses. Returns their number, and whether any worker would `stop` or `save`."""
-        sums, stops, saves = zip(*self.team.gather([self.learner.losses().T.tolist(), stop, save]), strict=True)
+        sums, stops, saves = zip(*self.group.gather([self.learner.losses().T.tolist(), stop, save]), strict=True)
         means = _interleaved(sums).sum(axis=0) / np.float32(self.training.batch_size)
         for loss in means.tolist():
             self.losses.append(loss)
@@ -159,12 +159,12 @@ class _Run:
                 raise self._diverged("the loss is")
         return len(means), any(stops), any(saves)
 
-    def _report(self, steps: int, rate: float, progress: Progress, curves: Curves) -> None:
+    def _report(self, steps: int, rate: float, progress: Progress, curves: CurveLog) -> None:
         progress.advance(steps, f"loss {np.mean(self.losses[-20:]):.3f}")
         with self._writing():
             curves.add(len(self.losses), {"loss": float(np.mean(self.losses[-steps:])), "learning_rate": rate})
 
-    def loop(self, stop: threading.Event, curves: Curves) -> None:
+    def loop(self, stop: threading.Event, curves: CurveLog) -> None:
         training = self.training
         monitoring = self.monitoring
         start = len(self.losses)
@@ -181,7 +181,7 @@ class _Run:
             if last or new_window or validating or _is_multiple(done, log_every):
                 overdue = time.monotonic() - last_save >= monitoring.checkpoint_every
                 steps, stopping, saving = self._collect(stop.is_set(), overdue)
-                if self.team.leads:
+                if self.group.leads:
                     self._report(steps, rate, progress, curves)
                 if last or validating or stopping or saving:
                     model = self._save()
@@ -204,26 +204,27 @@ def train(
     training: Training,
     engine: Engine,
     devices: Sequence[str],
-    team: Team,
+    group: ProcessGroup,
     monitoring: Monitoring,
-) -> runs.Result:
+) -> runs.Outcome:
     """Train on aligned crops to the end, in a folder that has begun. Rank 0's caller holds the folder's lock."""
-    if len(training.shards) < team.size:
+    if len(training.micro_batch_sizes) < group.size:
         raise UserError(
-            f"A batch has {len(training.shards)} parts for {team.size} workers. Lower {option('device_batch')}."
+            f"A batch has {len(training.micro_batch_sizes)} micro-batches for {group.size} workers. "
+            f"Lower {option('device_batch')}."
         )
-    team.agree("their settings", asdict(training))
+    group.agree("their settings", asdict(training))
     with _stop_signals() as stop:
         try:
-            run = _Run(manifest, folder, training, engine, devices, team, monitoring)
-            with Curves(folder, len(run.losses)) as curves:
+            run = _Run(manifest, folder, training, engine, devices, group, monitoring)
+            with CurveLog(folder, len(run.losses)) as curves:
                 run.loop(stop, curves)
         except DeviceFull:
             raise UserError(
-                f"The GPU's memory is full, with {max(training.shards)} images at once. "
+                f"The GPU's memory is full, with {max(training.micro_batch_sizes)} images at once. "
                 f"Lower {option('device_batch')}: the batch size stays the same."
             ) from None
-        result = runs.Result.of(run.losses)
-        if team.leads:
+        result = runs.Outcome.of(run.losses)
+        if group.leads:
             runs.finish(folder, result)
     return result

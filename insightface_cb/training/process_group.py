@@ -82,7 +82,7 @@ def read_ranks() -> Ranks:
 
 
 @dataclass
-class Team:
+class ProcessGroup:
     """By default, one process alone. `host` is rank 0's address."""
 
     rank: int = 0
@@ -102,21 +102,21 @@ class Team:
         return self._links[0].getsockname()[0]
 
     @classmethod
-    def join(cls, ranks: Ranks) -> "Team":
+    def join(cls, ranks: Ranks) -> "ProcessGroup":
         if ranks.size == 1:
             return cls()
         port = ranks.port + 1
         try:
-            team = cls(ranks.rank, ranks.size, socket.gethostbyname(ranks.host))
-            team._links = _accept(team.host, port, team.size - 1) if team.leads else [_connect(team.host, port)]
+            group = cls(ranks.rank, ranks.size, socket.gethostbyname(ranks.host))
+            group._links = _accept(group.host, port, group.size - 1) if group.leads else [_connect(group.host, port)]
         except OSError as error:
             raise UserError(
                 f"Worker {ranks.rank} of {ranks.size} could not meet the others at {ranks.host}:{port} ({error}). "
                 "Start them all together, and check MASTER_ADDR and MASTER_PORT."
             ) from None
-        for link in team._links:
-            team._watch(link)
-        return team
+        for link in group._links:
+            group._watch(link)
+        return group
 
     def _watch(self, link: socket.socket) -> None:
         link.settimeout(None)

@@ -9,7 +9,7 @@ from insightface_cb.specs import FINE_TUNING_EPOCHS, Training, effective, steps_
 
 
 @dataclass(frozen=True)
-class Request:
+class TrainingRequest:
     """`stored` is the training that the folder holds, if it has made progress."""
 
     given: dict[str, Any]
@@ -40,7 +40,7 @@ class Request:
         return replace(stored, **given)
 
     def _new(self, engine: str, devices: int) -> Training:
-        """By default, the parts of a batch are small enough for every device to get one."""
+        """By default, the micro-batches are small enough for every device to get one."""
         training = Training.with_defaults(**{**self.given, "engine": engine})
         if "device_batch" in self.given:
             return training

@@ -2,7 +2,7 @@
 
 - A network's arrays have the names of its architecture. `centres` holds the class centres.
 - `momentum:NAME` is the last change to NAME, learning rate included, as MXNet keeps it.
-- BatchNorm's running statistics have a row for each part of a batch, whichever device takes that part.
+- BatchNorm's running statistics have a row for each micro-batch, whichever device takes it.
 """
 
 from collections.abc import Sequence
@@ -43,8 +43,8 @@ def _initial_weights(network: str, rng: np.random.Generator) -> Weights:
 
 def starting_from(training: Training, weights: Weights, centres: np.ndarray) -> State:
     """The state before the first step, with these weights and centres."""
-    parts = len(training.shards)
-    state = {name: np.tile(array, (parts, 1)) if is_statistic(name) else array for name, array in weights.items()}
+    count = len(training.micro_batch_sizes)
+    state = {name: np.tile(array, (count, 1)) if is_statistic(name) else array for name, array in weights.items()}
     state[CENTRES] = centres
     for name in [*architecture(training.network).learned, CENTRES]:
         state[momentum_of(name)] = np.zeros(state[name].shape, np.float32)
@@ -59,15 +59,15 @@ def initial_state(training: Training, classes: int) -> State:
     return starting_from(training, weights, centres)
 
 
-def for_parts(state: State, parts: Sequence[int]) -> State:
-    """The state with the running statistics of these parts only.
+def for_micro_batches(state: State, indices: Sequence[int]) -> State:
+    """The state with the running statistics of these micro-batches only.
 
-    A checkpoint of release 0.1.0 has a row for each device, which may be fewer. The devices took the parts in turn.
+    A checkpoint of release 0.1.0 has a row for each device, which may be fewer. The devices took turns.
     """
-    return {name: array[np.mod(parts, len(array))] if is_statistic(name) else array for name, array in state.items()}
+    return {name: array[np.mod(indices, len(array))] if is_statistic(name) else array for name, array in state.items()}
 
 
 def weights_of(network: str, state: State) -> Weights:
-    """The model that a state holds. Its running statistics are the mean of the parts'."""
+    """The model that a state holds. Its running statistics are the mean of the micro-batches'."""
     names = architecture(network).shapes
     return {name: state[name].mean(axis=0) if is_statistic(name) else state[name] for name in names}

@@ -106,7 +106,7 @@ def test_what_fits_on_the_papers_card_is_said(machine):
 def test_workers_that_see_the_same_gpus_divide_them(machine):
     machine([V100] * 4, "torch+cu")
     everything = [f"gpu:{number}" for number in range(4)]
-    team = SimpleNamespace(rank=3, size=4, gather=lambda view: [["elsewhere", view[1]]] * 2 + [view] * 2)
-    assert own_share(everything, team) == ["gpu:1", "gpu:3"]
+    group = SimpleNamespace(rank=3, size=4, gather=lambda view: [["elsewhere", view[1]]] * 2 + [view] * 2)
+    assert own_share(everything, group) == ["gpu:1", "gpu:3"]
     with pytest.raises(UserError, match="2 workers on this machine share 1 GPUs"):
-        own_share(everything[:1], team)
+        own_share(everything[:1], group)

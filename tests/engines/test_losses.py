@@ -19,9 +19,9 @@ def loss_and_gradient(engine, name, embeddings, centres, labels):
         loss.backward()
         return loss.item(), inputs.grad.numpy()
     from insightface_cb.engines.mxnet.framework import mxnet
-    from insightface_cb.engines.mxnet.losses import Loss
+    from insightface_cb.engines.mxnet.losses import CrossEntropy
 
-    block = Loss(name, len(centres), 64)
+    block = CrossEntropy(name, len(centres), 64)
     block.hybridize(static_alloc=True)
     inputs = [mxnet.nd.array(values) for values in (embeddings, centres, labels, np.full(len(labels), 0.5))]
     inputs[0].attach_grad()

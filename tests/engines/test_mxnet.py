@@ -14,7 +14,7 @@ from helpers import free_ports
 from insightface_cb.engines.estimates import activation_bytes
 from insightface_cb.specs import Training
 from insightface_cb.training.architectures import architecture
-from insightface_cb.training.process_group import Team
+from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.state import initial_state
 from tools.comparing import disagreement
 
@@ -44,14 +44,14 @@ def test_the_number_of_devices_changes_nothing_batchnorm_included(pack, sample_r
 
 def test_a_step_is_gluons_sgd(pack):
     start = initial_state(TRAINING, CLASSES)
-    theirs = learner.Learner(TRAINING, start, ["cpu"], Team())
+    theirs = learner.Learner(TRAINING, start, ["cpu"], ProcessGroup())
     head = mxnet.gluon.nn.Dense(CLASSES, use_bias=False, in_units=128)
     head.initialize(mxnet.init.Constant(start["centres"]))
     options = {"learning_rate": 1e-3, "momentum": 0.9, "wd": 5e-4}
     trainer = mxnet.gluon.Trainer([*theirs.learned, head.weight], "sgd", options)
     for step in range(2):
-        shard = batches_of(pack, TRAINING)[step].shards[0]
-        pixels, keep, labels = (mxnet.nd.array(values) for values in (shard.images, shard.keep, shard.labels))
+        micro_batch = batches_of(pack, TRAINING)[step].micro_batches[0]
+        pixels, keep, labels = map(mxnet.nd.array, (micro_batch.images, micro_batch.keep, micro_batch.labels))
         with mxnet.autograd.record():
             loss = mxnet.gluon.loss.SoftmaxCrossEntropyLoss()(head(theirs.network(pixels, keep)), labels)
         loss.backward()
@@ -109,12 +109,12 @@ _SENDING_A_COMMAND = """
 import os, sys
 from insightface_cb.engines.mxnet import kvstore
 from insightface_cb.training.process_group import Ranks
-from insightface_cb.training.process_group import Team
-team = Team.join(Ranks(int(sys.argv[1]), 2, port=int(sys.argv[2])))
-store = kvstore.create(team, 1)
+from insightface_cb.training.process_group import ProcessGroup
+group = ProcessGroup.join(Ranks(int(sys.argv[1]), 2, port=int(sys.argv[2])))
+store = kvstore.create(group, 1)
 store._send_command_to_servers(0, sys.argv[3])
 store.init(0, kvstore.mxnet.nd.ones(1))
-team.leave(0)
+group.leave(0)
 """
 
 

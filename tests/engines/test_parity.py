@@ -43,7 +43,7 @@ CASES = {
         for network in ("tiny", "tiny-mobile")
         for loss in LOSSES
     },
-    "uneven parts": replace(TINY, device_batch=3),
+    "uneven micro-batches": replace(TINY, device_batch=3),
     "Partial FC": replace(TINY, batch_size=4, device_batch=2, sample_rate=0.3),
 }
 

@@ -39,17 +39,18 @@ def test_the_update_follows_finite_differences(engine, pack, rng, network):
         assert np.sum((start[name] - after[name]) * nudge) == pytest.approx((above - below) / 2, rel=1e-3), name
 
 
-def test_a_split_step_is_the_weighted_mean_of_its_parts_steps(engine, pack):
+def test_a_split_step_is_the_weighted_mean_of_its_micro_batches_steps(engine, pack):
     split = replace(TRAINING, device_batch=3)
-    assert split.shards == [3, 2, 2]
+    assert split.micro_batch_sizes == [3, 2, 2]
     start = in_float64(initial_state(split, CLASSES))
     batch = batches_of(pack, split)[0]
     together = after_steps(engine, split, start, [batch])
     alone = []
-    for shard in batch.shards:
-        part = replace(TRAINING, batch_size=len(shard.labels))
-        alone.append(after_steps(engine, part, in_float64(initial_state(part, CLASSES)), [Batch([shard], None)]))
-    expected = {name: np.average([one[name] for one in alone], 0, split.shards) for name in together}
+    for micro_batch in batch.micro_batches:
+        single = replace(TRAINING, batch_size=len(micro_batch.labels))
+        own_start = in_float64(initial_state(single, CLASSES))
+        alone.append(after_steps(engine, single, own_start, [Batch([micro_batch], None)]))
+    expected = {name: np.average([one[name] for one in alone], 0, split.micro_batch_sizes) for name in together}
     expected |= {name: np.concatenate([one[name] for one in alone]) for name in together if "_running_" in name}
     assert together["losses"] == pytest.approx(expected["losses"])
     assert max(astuple(disagreement(start, expected, together))) < 1e-5
@@ -63,7 +64,7 @@ def test_only_the_sampled_centres_move_and_as_in_a_head_of_their_own(engine, pac
     assert np.flatnonzero((after["centres"] != start["centres"]).any(1)).tolist() == batch.centres.tolist()
     assert len(batch.centres) < CLASSES
     fewer = {name: array[batch.centres] if name.endswith("centres") else array for name, array in start.items()}
-    expected = after_steps(engine, TRAINING, fewer, [Batch(batch.shards, None)])
+    expected = after_steps(engine, TRAINING, fewer, [Batch(batch.micro_batches, None)])
     for name in ("centres", "momentum:centres"):
         np.testing.assert_allclose(after[name][batch.centres], expected[name], rtol=1e-5, atol=1e-9)
     np.testing.assert_allclose(after["conv0_weight"], expected["conv0_weight"], rtol=1e-5)

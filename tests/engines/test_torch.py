@@ -11,7 +11,7 @@ from engine_helpers import CLASSES, after_steps, batches_of
 
 from insightface_cb.data.sources import open_source
 from insightface_cb.specs import Training
-from insightface_cb.training.process_group import Team
+from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.state import initial_state
 
 pytestmark = pytest.mark.torch
@@ -56,7 +56,7 @@ def test_the_step_compiles_without_breaks_and_a_new_rate_or_margin_compiles_noth
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
     training = replace(TRAINING, precision="bf16")
-    learner = Learner(training, START, ["cpu"], Team(), compiled=True)
+    learner = Learner(training, START, ["cpu"], ProcessGroup(), compiled=True)
     for step, (rate, margin) in enumerate([(1e-3, 0.5), (1e-4, 0.1)]):
         learner.step(batches_of(pack, training)[step], rate, margin)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2

@@ -25,8 +25,8 @@ def test_the_identity_sampler_is_even_discards_nothing_and_has_no_memory(labels,
 
 def test_the_identity_sampler_reaches_the_batches(pack):
     batches = batches_of(pack, Training("tiny", batch_size=24, device_batch=24, sampler="identity"))
-    assert np.bincount(batches[3].shards[0].labels).tolist() == [2] * 12
-    assert (batches[3].shards[0].labels != batches[4].shards[0].labels).any()
+    assert np.bincount(batches[3].micro_batches[0].labels).tolist() == [2] * 12
+    assert (batches[3].micro_batches[0].labels != batches[4].micro_batches[0].labels).any()
 
 
 def test_batches_show_every_image_each_epoch_mirrored_half_the_time(pack):
@@ -34,18 +34,19 @@ def test_batches_show_every_image_each_epoch_mirrored_half_the_time(pack):
     epochs = np.concatenate([batches.rows(step) for step in range(3)]).reshape(2, 114)
     assert (np.sort(epochs) == np.arange(114)).all()
     assert (epochs[0] != epochs[1]).any()
-    shard, mirrored = batches[1].shards[0], 0
-    for row, planes in zip(batches.rows(1), shard.images, strict=True):
+    micro_batch, mirrored = batches[1].micro_batches[0], 0
+    for row, planes in zip(batches.rows(1), micro_batch.images, strict=True):
         pixels = images.decode(batches.reader.read(row)).transpose(2, 0, 1)
         mirrored += (planes == pixels[:, :, ::-1]).all()
         assert (planes == pixels).all() or (planes == pixels[:, :, ::-1]).all()
     assert 22 < mirrored < 54
-    assert shard.keep.mean() == pytest.approx(0.6, abs=0.01)
+    assert micro_batch.keep.mean() == pytest.approx(0.6, abs=0.01)
 
 
 def test_sampled_centres_hold_the_batchs_classes(pack):
     batches = batches_of(pack, Training("tiny", batch_size=7, sample_rate=0.3))
-    assert batches[0].centres[batches[0].shards[0].labels].tolist() == batches.manifest.labels[batches.rows(0)].tolist()
+    batch = batches[0]
+    assert batch.centres[batch.micro_batches[0].labels].tolist() == batches.manifest.labels[batches.rows(0)].tolist()
     assert len(sample_centres(np.array([5, 5, 900]), 1003, 0.1, np.random.default_rng(0))) == 103
 
 

@@ -12,7 +12,7 @@ from insightface_cb.models.embedder import open_model
 from insightface_cb.specs import NETWORKS, Training
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.layers import is_statistic
-from insightface_cb.training.process_group import Team
+from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.saved_model import save_model
 from insightface_cb.training.state import initial_state, weights_of
 
@@ -39,7 +39,7 @@ def test_the_trained_the_saved_and_the_exported_network_agree(rng, name):
     state["fc1_running_var"] *= 1000
     weights = weights_of(name, state)
     save_model(name, weights, Path())
-    learner = Learner(training, state, ["cpu"], Team())
+    learner = Learner(training, state, ["cpu"], ProcessGroup())
     for key in filter(is_statistic, weights):
         learner.parameters[key].set_data(nd.array(weights[key]))
     crops = np.array([face(person) for person in range(3)])

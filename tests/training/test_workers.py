@@ -25,12 +25,12 @@ def test_two_workers_give_one_devices_model_and_survive_a_death_by_resuming(pack
     killed = 0 if engine == "mxnet" else 1
     for victim, number in ((killed, signal.SIGKILL), (1, signal.SIGTERM)):
         reached = runs.saved_step(OUT)
-        team = workers(spawn, pack, "--engine", engine, "--checkpoint-every", 0)
+        group = workers(spawn, pack, "--engine", engine, "--checkpoint-every", 0)
         wait_for(lambda: runs.saved_step(OUT) >= reached + 3)  # noqa: B023
-        team[victim].send_signal(number)
-        error = team[1 - victim].communicate(timeout=60)[1]
+        group[victim].send_signal(number)
+        error = group[1 - victim].communicate(timeout=60)[1]
         assert ("has stopped" if number == signal.SIGKILL else "Saved step") in error
-        assert team[1 - victim].returncode != 0 != team[victim].wait(60)
+        assert group[1 - victim].returncode != 0 != group[victim].wait(60)
     assert [process.wait(240) for process in workers(spawn, pack)] == [0, 0]
     cli("train", pack, "alone", *SMALL, "--engine", engine)
     assert_identical(OUT, "alone")
@@ -74,19 +74,19 @@ _STOPPED_EARLY = """
 import sys
 from insightface_cb.errors import INTERRUPTED, exit_code_of
 from insightface_cb.training.process_group import Ranks
-from insightface_cb.training.process_group import Team
+from insightface_cb.training.process_group import ProcessGroup
 rank, stopped, port = map(int, sys.argv[1:])
-team = Team.join(Ranks(rank, 2, port=port))
-team.leave(INTERRUPTED if rank == stopped else exit_code_of(team.wait_for_all))
+group = ProcessGroup.join(Ranks(rank, 2, port=port))
+group.leave(INTERRUPTED if rank == stopped else exit_code_of(group.wait_for_all))
 """
 
 
 @pytest.mark.parametrize("stopped", "01")
 def test_a_worker_that_is_stopped_before_the_loop_ends_the_others(stopped):
     port = str(free_ports())
-    team = [subprocess.Popen([sys.executable, "-c", _STOPPED_EARLY, rank, stopped, port]) for rank in "01"]
+    group = [subprocess.Popen([sys.executable, "-c", _STOPPED_EARLY, rank, stopped, port]) for rank in "01"]
     try:
-        assert [worker.wait(60) for worker in team] == [130, 130]
+        assert [worker.wait(60) for worker in group] == [130, 130]
     finally:
-        for worker in team:
+        for worker in group:
             worker.kill()

@@ -22,7 +22,7 @@ from insightface_cb.engines.mxnet.networks import GpuPReLU
 from insightface_cb.specs import Training
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.batches import Batches, sample_centres
-from insightface_cb.training.process_group import Team
+from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.state import initial_state
 from tools.perf.measuring import cpu_times, private_gigabytes, run, show, tell
 from tools.perf.samples import add_crops, repeating_pack
@@ -49,7 +49,7 @@ def inference_mode() -> Iterator[None]:
 
 
 def _learner(training: Training) -> learner.Learner:
-    return learner.Learner(training, initial_state(training, _CLASSES), ["cpu"], Team())
+    return learner.Learner(training, initial_state(training, _CLASSES), ["cpu"], ProcessGroup())
 
 
 def training_loop(args: argparse.Namespace) -> None:

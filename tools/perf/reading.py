@@ -24,7 +24,7 @@ cv2.setNumThreads(1)
 
 
 def _batches(manifest: Manifest, features: int = _FEATURES) -> Batches:
-    return Batches(manifest, _TRAINING, features, range(len(_TRAINING.shards)))
+    return Batches(manifest, _TRAINING, features, range(len(_TRAINING.micro_batch_sizes)))
 
 
 def _streaming(batches: Batches, threads: int) -> Callable[[], object]:

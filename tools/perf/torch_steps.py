@@ -15,7 +15,7 @@ from insightface_cb.system.hardware import cores
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.batches import Batch, Batches
 from insightface_cb.training.loop import LOG_EVERY_ON_GPU, MOST_READERS
-from insightface_cb.training.process_group import Team
+from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.state import initial_state
 from tools.perf.measuring import cpu_times, run, show, skip
 from tools.perf.plain_torch import PlainLoop
@@ -28,10 +28,10 @@ def _cpu_step(network: str, size: int, rounds: int, target: float) -> None:
     torch.set_num_threads(1)
     training = Training(network, batch_size=size, device_batch=size, engine="torch")
     batch = random_batch(training, 1000, np.random.default_rng(0))
-    learner = Learner(training, initial_state(training, 1000), ["cpu"], Team())
+    learner = Learner(training, initial_state(training, 1000), ["cpu"], ProcessGroup())
     plain = PlainLoop(network, 1000, torch.device("cpu"), None)
-    images = torch.from_numpy(batch.shards[0].images)
-    labels = torch.from_numpy(batch.shards[0].labels)
+    images = torch.from_numpy(batch.micro_batches[0].images)
+    labels = torch.from_numpy(batch.micro_batches[0].labels)
     seconds = cpu_times(lambda: learner.step(batch, 1e-3, 0.5), lambda: plain.step(images, labels), rounds=rounds)
     ours, theirs = (size / each for each in seconds)
     show(
@@ -73,13 +73,14 @@ def _timed(batches: Batches, step: Callable[[Batch], object], wait: Callable[[],
 
 def from_a_pack(pack: Manifest, training: Training, classes: int, device: str) -> None:
     """Both sides read with our reader. The baseline needs no dropout masks, so none are made for it."""
-    learner = Learner(training, initial_state(training, classes), [device], Team())
+    learner = Learner(training, initial_state(training, classes), [device], ProcessGroup())
     batches = Batches(pack, training, architecture(training.network).features, [0])
     ours, waiting = _timed(batches, lambda batch: learner.step(batch, 1e-3, 0.5), learner.losses)
     plain = PlainLoop(training.network, classes, learner.device, torch.bfloat16)
 
     def plain_step(batch: Batch) -> None:
-        plain.step(torch.from_numpy(batch.shards[0].images), torch.from_numpy(batch.shards[0].labels).long())
+        (whole,) = batch.micro_batches
+        plain.step(torch.from_numpy(whole.images), torch.from_numpy(whole.labels).long())
 
     theirs, _ = _timed(Batches(pack, training, 0, [0]), plain_step, lambda: plain.centres[0, 0].item())
     what = f"`{training.network}` in bf16 at batch {training.batch_size}, {classes:,} classes, on {device}"

@@ -9,38 +9,38 @@ import threading
 from typing import Any
 
 from insightface_cb.engines.mxnet.framework import mxnet
-from insightface_cb.training.process_group import Team, free_port
+from insightface_cb.training.process_group import ProcessGroup, free_port
 
 _Controller = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
 
 
-def _start(role: str, team: Team) -> None:
+def _start(role: str, group: ProcessGroup) -> None:
     """Start a process that ends with this one, and whose end ends this one."""
     process = subprocess.Popen([sys.executable, "-m", __name__, role], stdin=subprocess.PIPE)
 
     def watch() -> None:
         process.wait()
-        team.abort(f"The kvstore's {role}")
+        group.abort(f"The kvstore's {role}")
 
     threading.Thread(target=watch, daemon=True).start()
 
 
-def create(team: Team, devices: int) -> Any:
+def create(group: ProcessGroup, devices: int) -> Any:
     """None for one device alone. For several workers, the server and the scheduler run beside rank 0."""
-    if team.size == 1:
+    if group.size == 1:
         return mxnet.kv.create("device") if devices > 1 else None
-    port = team.gather(free_port(team.host) if team.leads else None)[0]
+    port = group.gather(free_port(group.host) if group.leads else None)[0]
     os.environ.update(
         DMLC_ROLE="worker",
-        DMLC_PS_ROOT_URI=team.host,
+        DMLC_PS_ROOT_URI=group.host,
         DMLC_PS_ROOT_PORT=str(port),
         DMLC_NUM_SERVER="1",
-        DMLC_NUM_WORKER=str(team.size),
-        DMLC_NODE_HOST=team.address,  # listen only where the others reach us
+        DMLC_NUM_WORKER=str(group.size),
+        DMLC_NODE_HOST=group.address,  # listen only where the others reach us
     )
-    if team.leads:
-        _start("scheduler", team)
-        _start("server", team)
+    if group.leads:
+        _start("scheduler", group)
+        _start("server", group)
     return mxnet.kv.create("dist_sync")
 
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from insightface_cb.engines.mxnet import kvstore
 from insightface_cb.engines.mxnet.framework import array_on, contexts, mxnet
-from insightface_cb.engines.mxnet.losses import Loss
+from insightface_cb.engines.mxnet.losses import CrossEntropy
 from insightface_cb.engines.mxnet.networks import Backbone, Forms
 from insightface_cb.specs import Training
 from insightface_cb.training.architectures import architecture
-from insightface_cb.training.batches import Batch, Shard
+from insightface_cb.training.batches import Batch, MicroBatch
 from insightface_cb.training.engine import DeviceFull
 from insightface_cb.training.layers import is_statistic
-from insightface_cb.training.process_group import Team
+from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.state import CENTRES, State, momentum_of
 
 nd = mxnet.nd
@@ -46,7 +46,7 @@ class Head:
             self.seen = [nd.zeros((len(chosen), copy.shape[1]), copy.context, copy.dtype) for copy in self.centres]
         for copy in self.seen:
             copy.attach_grad()
-        self._loss = Loss(self.training.loss, len(self.seen[0]), self.training.scale, self.centres[0].dtype)
+        self._loss = CrossEntropy(self.training.loss, len(self.seen[0]), self.training.scale, self.centres[0].dtype)
         self._loss.hybridize(static_alloc=True)
 
     def select(self, chosen: np.ndarray | None) -> None:
@@ -74,8 +74,8 @@ class Head:
         rows = self._chosen[device]
         seen_momentum = nd.take(momentum, rows)
         descend(self.training, rate, self.seen[device], gradient, seen_momentum)
-        for whole, part in ((centres, self.seen[device]), (momentum, seen_momentum)):
-            nd._internal._scatter_set_nd(lhs=whole, rhs=part, indices=rows.expand_dims(0), shape=whole.shape, out=whole)
+        for whole, seen in ((centres, self.seen[device]), (momentum, seen_momentum)):
+            nd._internal._scatter_set_nd(lhs=whole, rhs=seen, indices=rows.expand_dims(0), shape=whole.shape, out=whole)
 
 
 @contextmanager
@@ -100,7 +100,7 @@ class Learner:
     """
 
     @_memory_watched()
-    def __init__(self, training: Training, state: State, devices: Sequence[str], team: Team) -> None:
+    def __init__(self, training: Training, state: State, devices: Sequence[str], group: ProcessGroup) -> None:
         self.training = training
         self.contexts = contexts(devices)
         self.dtype = state[CENTRES].dtype
@@ -112,33 +112,33 @@ class Learner:
             parameter.shape = described.shapes[name]
         self.network.cast(self.dtype)
         self.network.initialize(mxnet.init.Zero(), self.contexts)
-        self.network.hybridize(static_alloc=True, static_shape=len(set(training.shards)) == 1)
+        self.network.hybridize(static_alloc=True, static_shape=len(set(training.micro_batch_sizes)) == 1)
         for name, parameter in self.parameters.items():
             if not is_statistic(name):
                 parameter.set_data(array_on(state[name]))
         self.learned = [self.parameters[name] for name in described.learned]
         self.momentum = {name: self._copies(state[momentum_of(name)]) for name in described.learned}
         self.head = Head(training, state[CENTRES], state[momentum_of(CENTRES)], self.contexts)
-        # For each running statistic, an array for each part, on the device that takes the part.
+        # For each running statistic, an array for each micro-batch, on the device that takes it.
         self.statistics = {name: self._spread(state[name]) for name in filter(is_statistic, described.shapes)}
-        self._kvstore = kvstore.create(team, len(devices))
+        self._kvstore = kvstore.create(group, len(devices))
         self._registered = False
         self._losses: list[list[Any]] = []
 
-    def _context(self, part: int) -> Any:
-        return self.contexts[part % len(self.contexts)]
+    def _context(self, index: int) -> Any:
+        return self.contexts[index % len(self.contexts)]
 
     def _copies(self, array: np.ndarray) -> list[Any]:
         return [array_on(array, context) for context in self.contexts]
 
     def _spread(self, rows: np.ndarray) -> list[Any]:
-        return [array_on(row, self._context(part)) for part, row in enumerate(rows)]
+        return [array_on(row, self._context(index)) for index, row in enumerate(rows)]
 
     @contextmanager
-    def _statistics_of(self, part: int) -> Iterator[None]:
-        """Within the block, the network on the part's device updates that part's running statistics."""
-        context = self._context(part)
-        pairs = [(rows[part], self.parameters[name].data(context)) for name, rows in self.statistics.items()]
+    def _statistics_of(self, index: int) -> Iterator[None]:
+        """Within the block, the network updates the running statistics of micro-batch `index`."""
+        context = self._context(index)
+        pairs = [(rows[index], self.parameters[name].data(context)) for name, rows in self.statistics.items()]
         for own, networks in pairs:
             own.copyto(networks)
         yield
@@ -147,30 +147,32 @@ class Learner:
             networks *= 1
             networks.copyto(own)
 
-    def _backward(self, part: int, shard: Shard, margin: float) -> tuple[Any, list[Any]]:
-        """The part's summed loss, and the gradients of the centres and of the network."""
-        device = part % len(self.contexts)
+    def _backward(self, index: int, micro_batch: MicroBatch, margin: float) -> tuple[Any, list[Any]]:
+        """The summed loss, and the gradients of the centres and of the network."""
+        device = index % len(self.contexts)
         context = self.contexts[device]
-        inputs = [_upload(values, context, self.dtype) for values in (shard.images, shard.keep) if values.size]
-        labels = _upload(shard.labels, context, self.dtype)
-        with self._statistics_of(part):
+        inputs = [_upload(micro_batch.images, context, self.dtype)]
+        if micro_batch.keep.size:
+            inputs.append(_upload(micro_batch.keep, context, self.dtype))
+        labels = _upload(micro_batch.labels, context, self.dtype)
+        with self._statistics_of(index):
             with mxnet.autograd.record():
                 losses = self.head.loss(device, self.network(*inputs), labels, margin)
             losses.backward()
         return losses.sum(), [self.head.seen[device].grad, *(parameter.grad(context) for parameter in self.learned)]
 
     def _gradients(self, batch: Batch, margin: float) -> list[list[Any]]:
-        """For each device, the sum over its parts."""
+        """For each device, the sum over its micro-batches."""
         devices = len(self.contexts)
         sums: list[list[Any]] = []
         self._losses.append([])
-        for part, shard in enumerate(batch.shards):
-            loss, gradients = self._backward(part, shard, margin)
+        for index, micro_batch in enumerate(batch.micro_batches):
+            loss, gradients = self._backward(index, micro_batch, margin)
             self._losses[-1].append(loss.as_in_context(self.contexts[0]))
-            if part >= devices:
-                for total, gradient in zip(sums[part % devices], gradients, strict=True):
+            if index >= devices:
+                for total, gradient in zip(sums[index % devices], gradients, strict=True):
                     total += gradient
-            elif part + devices < len(batch.shards):  # the device's next part will overwrite them
+            elif index + devices < len(batch.micro_batches):  # the device's next pass will overwrite them
                 sums.append([gradient.copy() for gradient in gradients])
             else:
                 sums.append(gradients)
@@ -201,7 +203,7 @@ class Learner:
 
     @_memory_watched()
     def losses(self) -> np.ndarray:
-        rows = [nd.concat(*parts, dim=0) for parts in self._losses]
+        rows = [nd.concat(*sums, dim=0) for sums in self._losses]
         self._losses = []
         nd.waitall()
         return nd.stack(*rows).asnumpy()

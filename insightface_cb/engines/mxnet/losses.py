@@ -24,7 +24,7 @@ def _cosface(F: Any, cosines: Tensor, margins: Tensor) -> Tensor:
 MARGINS = {"softmax": None, "arcface": _arcface, "cosface": _cosface}
 
 
-class Loss(mxnet.gluon.HybridBlock):
+class CrossEntropy(mxnet.gluon.HybridBlock):
     """Cross-entropy for each image. The `classes` centres are an input, and so is the margin, so that it can grow."""
 
     def __init__(self, name: str, classes: int, scale: float, dtype: type = np.float32) -> None:

@@ -52,7 +52,7 @@ class GpuPReLU(mxnet.gluon.HybridBlock):
         return F.elemwise_add(x, F.broadcast_mul(F.relu(F.negative(x)), factors))
 
 
-class CpuFrozenNorm(nn.BatchNorm):
+class CpuFrozenNorm(mxnet.gluon.nn.BatchNorm):
     """BatchNorm by its running statistics. Leaving training mode instead takes a very slow path with AVX-512."""
 
     def __init__(self, **options: Any) -> None:

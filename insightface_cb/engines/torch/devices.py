@@ -11,9 +11,9 @@ from torch import Tensor, distributed
 
 from insightface_cb.errors import UserError, option
 from insightface_cb.system.devices import CPU, gpu_number
-from insightface_cb.training.process_group import Team
+from insightface_cb.training.process_group import ProcessGroup
 
-_PATIENCE = datetime.timedelta(hours=1)  # compiling may take minutes, and the team's own watch notices a dead worker
+_PATIENCE = datetime.timedelta(hours=1)  # compiling may take minutes, and the group's own watch notices a dead worker
 
 
 def open_device(name: str) -> torch.device:
@@ -51,20 +51,20 @@ class Uploader:
         return uploaded
 
 
-def _rendezvous(team: Team) -> distributed.Store:
+def _rendezvous(group: ProcessGroup) -> distributed.Store:
     """Rank 0's store listens on rank 0's address alone. By default it would on all."""
-    if not team.leads:
-        return distributed.TCPStore(team.host, team.gather(None)[0], team.size, False, _PATIENCE)
-    listener = socket.create_server((team.host, 0))
-    port = team.gather(listener.getsockname()[1])[0]
-    return distributed.TCPStore(team.host, port, team.size, True, _PATIENCE, master_listen_fd=listener.detach())
+    if not group.leads:
+        return distributed.TCPStore(group.host, group.gather(None)[0], group.size, False, _PATIENCE)
+    listener = socket.create_server((group.host, 0))
+    port = group.gather(listener.getsockname()[1])[0]
+    return distributed.TCPStore(group.host, port, group.size, True, _PATIENCE, master_listen_fd=listener.detach())
 
 
-def join_group(team: Team, device: torch.device) -> None:
-    if ipaddress.ip_address(team.host).is_loopback:
+def join_group(group: ProcessGroup, device: torch.device) -> None:
+    if ipaddress.ip_address(group.host).is_loopback:
         _number, loopback = socket.if_nameindex()[0]
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    store = _rendezvous(team)
-    distributed.init_process_group(backend, store=store, rank=team.rank, world_size=team.size, timeout=_PATIENCE)
+    store = _rendezvous(group)
+    distributed.init_process_group(backend, store=store, rank=group.rank, world_size=group.size, timeout=_PATIENCE)

@@ -16,7 +16,7 @@ from insightface_cb.training.architectures import Architecture, architecture
 from insightface_cb.training.batches import Batch, centres_per_step
 from insightface_cb.training.engine import DeviceFull
 from insightface_cb.training.layers import NORM_MOMENTUM, is_statistic
-from insightface_cb.training.process_group import Team
+from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.state import CENTRES, State, momentum_of
 
 _REDUCED = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -50,11 +50,17 @@ class Learner:
 
     @_memory_watched()
     def __init__(
-        self, training: Training, state: State, devices: Sequence[str], team: Team, *, compiled: bool | None = None
+        self,
+        training: Training,
+        state: State,
+        devices: Sequence[str],
+        group: ProcessGroup,
+        *,
+        compiled: bool | None = None,
     ) -> None:
         (device,) = devices
         self.training = training
-        self.team = team
+        self.group = group
         self.device = open_device(device)
         self.architecture = architecture(training.network)
         self._upload = Uploader(self.device)
@@ -68,8 +74,8 @@ class Learner:
         self._embed = torch.compile(_embed, dynamic=False) if compiled else _embed
         self._loss = torch.compile(summed_loss, dynamic=False) if compiled else summed_loss
         self._losses: list[Tensor] = []
-        if team.size > 1:
-            join_group(team, self.device)
+        if group.size > 1:
+            join_group(group, self.device)
 
     def _load(self, state: State) -> None:
         def tensor(name: str) -> Tensor:
@@ -87,7 +93,7 @@ class Learner:
             self.parameters.weights[name].copy_(tensor(name))
             self.parameters.momentum[name].copy_(tensor(momentum_of(name)))
         self._fixed = {name: tensor(name) for name in shapes if name not in learned and not is_statistic(name)}
-        if self.training.frozen_statistics:  # every part has the same
+        if self.training.frozen_statistics:  # every micro-batch has the same
             self._fixed |= {name: tensor(name)[0] for name in filter(is_statistic, shapes)}
         self._statistic_widths = {name: shape[0] for name, shape in shapes.items() if is_statistic(name)}
         self._statistics = torch.cat([tensor(name) for name in self._statistic_widths], dim=1)
@@ -100,15 +106,17 @@ class Learner:
         margins = torch.full((), margin, dtype=self.dtype, device=self.device)
         factor = (self._scale.factor if self._scale else 1) / self.training.batch_size
         losses = []
-        for part, shard in enumerate(batch.shards):
-            images, keep, labels = map(self._upload, (shard.images, shard.keep, shard.labels.astype(np.int64)))
+        for index, micro_batch in enumerate(batch.micro_batches):
+            images = self._upload(micro_batch.images)
+            keep = self._upload(micro_batch.keep)
+            labels = self._upload(micro_batch.labels.astype(np.int64))
             embeddings, statistics = self._embed(self.architecture, weights, images, keep, reduced)
             loss = self._loss(self.training, embeddings, centres, labels, margins)
-            self.parameters.differentiate(loss * factor, add=part > 0)
-            self._statistics[part].lerp_(statistics, 1 - NORM_MOMENTUM)
+            self.parameters.differentiate(loss * factor, add=index > 0)
+            self._statistics[index].lerp_(statistics, 1 - NORM_MOMENTUM)
             losses.append(loss.detach())
         self._losses.append(torch.stack(losses))
-        if self.team.size > 1:
+        if self.group.size > 1:
             self._sum_over_workers()
         if self._scale:
             self._scale.unscale(self.parameters.gradient)
@@ -117,7 +125,7 @@ class Learner:
         try:
             distributed.all_reduce(self.parameters.gradient)
         except RuntimeError as error:
-            self.team.abort(f"Another worker ({str(error).splitlines()[0][-100:]})")
+            self.group.abort(f"Another worker ({str(error).splitlines()[0][-100:]})")
 
     @contextmanager
     def _seeing(self, chosen: np.ndarray | None) -> Iterator[None]:
@@ -127,11 +135,11 @@ class Learner:
             return
         rows = self._upload(chosen.astype(np.int64))
         seen = (self.parameters.weights[CENTRES], self.parameters.momentum[CENTRES])
-        for whole, part in zip(self._all_centres, seen, strict=True):
-            torch.index_select(whole, 0, rows, out=part)
+        for whole, some in zip(self._all_centres, seen, strict=True):
+            torch.index_select(whole, 0, rows, out=some)
         yield
-        for whole, part in zip(self._all_centres, seen, strict=True):
-            whole.index_copy_(0, rows, part)
+        for whole, some in zip(self._all_centres, seen, strict=True):
+            whole.index_copy_(0, rows, some)
 
     @_memory_watched()
     def step(self, batch: Batch, rate: float, margin: float) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from insightface_cb.specs import Training
-from insightface_cb.training.layers import Shape
+from insightface_cb.training.layers import Dimensions
 
 _ALIGNMENT = 64  # values; compiled kernels copy an input that starts elsewhere
 LOSS_SCALE = "loss_scale"  # in a state
@@ -16,7 +16,7 @@ _LARGEST_SCALE = 2.0**24
 _STEPS_TO_DOUBLE = 500
 
 
-def _views(flat: Tensor, shapes: dict[str, Shape], starts: list[int]) -> dict[str, Tensor]:
+def _views(flat: Tensor, shapes: dict[str, Dimensions], starts: list[int]) -> dict[str, Tensor]:
     views = {}
     for (name, shape), start in zip(shapes.items(), starts, strict=True):
         values = flat[start : start + math.prod(shape)]
@@ -30,7 +30,7 @@ def _views(flat: Tensor, shapes: dict[str, Shape], starts: list[int]) -> dict[st
 class Parameters:
     """`weights` and `momentum` are views by name. `gradient` is flat, and holds a step's sum."""
 
-    def __init__(self, shapes: dict[str, Shape], device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, shapes: dict[str, Dimensions], device: torch.device, dtype: torch.dtype) -> None:
         starts = [0]
         for shape in shapes.values():
             starts.append(starts[-1] + math.ceil(math.prod(shape) / _ALIGNMENT) * _ALIGNMENT)
