@@ -6,17 +6,26 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import onnxruntime
 import pytest
-from helpers import ROOT, clustered_people, face, write_bin
+from helpers import ROOT, clustered_people, face, rows_of, write_bin
+from planted import plant
 
+import insightface_cb.cli
+from insightface_cb import Gallery, UserError, open_source, sample
 from insightface_cb.cli import COMMANDS
+from insightface_cb.commands import data
 from insightface_cb.commands.parser import build_parser, parse
 from insightface_cb.data.catalogue import catalogue
 from insightface_cb.experiments.recipe import load_recipe
 from insightface_cb.formats import images
+from insightface_cb.models.embeddings import read_embeddings
 from insightface_cb.pipeline.recipe_files import recipe_folders
 
 PAGES = sorted(
@@ -28,6 +37,7 @@ PAGES = sorted(
         ROOT / "data_manifests/README.md",
     ]
 )
+PHOTOS = 10 * 6 + 20 * 3  # of `many_people`
 
 
 def blocks(page, language):
@@ -91,21 +101,143 @@ def many_people(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["alignment", "audit", "balancing", "commands", "gallery", "gallery-methods", "models", "scoring", "training"],
-)
-def test_the_python_examples_run(many_people, trained, cli, page):
+@pytest.fixture
+def examples(many_people, trained, capsys):
+    """Runs a page's Python examples, beside `photos`, `model` and `bench`. Returns their variables."""
     shutil.copytree(many_people, "photos")
     shutil.copytree(trained, "model")
     write_bin(Path("bench/lfw.bin"))
-    if page == "gallery":
-        cli("gallery", "build", "photos", "gallery", "--model", "model")
-        shutil.copy("photos/person 0/0.jpg", "photo.jpg")
-    examples = blocks(ROOT / f"docs/{page}.md", "python")
-    assert examples
-    for example in examples:
-        exec(example, {})
+
+    def run(page):
+        scopes = []
+        for example in blocks(ROOT / f"docs/{page}.md", "python"):
+            scopes.append({})
+            exec(example, scopes[-1])
+            scopes[-1]["printed"] = capsys.readouterr().out
+        return [SimpleNamespace(**scope) for scope in scopes]
+
+    return run
+
+
+def depths(rows):
+    """Of (identity, path) rows or of a CSV: how many images each identity has, in rising order."""
+    if isinstance(rows, str):
+        rows = [(row["identity"], row["path"]) for row in rows_of(rows)]
+    assert all(path.startswith((f"{name}/", "train.rec")) or f"/{name}/" in path for name, path in rows)
+    return sorted(Counter(name for name, _ in set(rows)).values())
+
+
+def test_every_page_with_python_has_its_results_checked():
+    pages = {page.stem for page in ROOT.glob("docs/*.md") if blocks(page, "python")}
+    checked = set(re.findall(r'examples\("([\w-]+)"\)', Path(__file__).read_text()))
+    assert pages - checked == {"adding-a-recipe"}  # which has a test of its own below
+
+
+def test_the_examples_of_alignment(examples):
+    (example,) = examples("alignment")
+    assert len(list(Path("crops").glob("*/*.jpg"))) == PHOTOS
+    assert not hasattr(example, "face")  # its photo is black
+
+
+def test_the_examples_of_audit(examples):
+    shutil.copy("photos/person 0/0.jpg", "photos/person 0/copy.jpg")
+    (example,) = examples("audit")
+    result = example.result
+    assert (result.images + result.failed, result.kept) == (PHOTOS + 1, len(rows_of("audit/kept.csv")))
+    kept = {Path(row["path"]).parts[-2:] for row in rows_of("audit/kept.csv")}
+    assert not {("person 0", "0.jpg"), ("person 0", "copy.jpg")} <= kept
+
+
+def test_the_examples_of_balancing(examples):
+    packing, sampling = examples("balancing")
+    assert depths("largest/manifest.csv") == [3] * 30  # more images than 10 × 6
+    assert (packing.packed.stats.identities, packing.packed.stats.images) == (30, 90)
+    assert depths(list(sampling.balanced.rows())) == [5] * 4
+    capped = depths(list(sampling.capped.rows()))
+    assert (sum(capped), max(capped) <= 3) == (30, True)
+
+
+def test_the_examples_of_commands(examples, cli, monkeypatch):
+    plant(monkeypatch, None)  # so that the dry run times no network
+    tour, _own_model = examples("commands")
+    accuracy, *plan = tour.printed.splitlines()
+    assert depths(list(tour.subset.rows())) == [5] * 4
+    assert depths("balanced/manifest.csv") == [6] * 8
+    assert tour.trained.steps == 48 / 16
+    assert np.array_equal(tour.vectors, np.load("vectors/features.npy"))
+    assert len(tour.vectors) == PHOTOS
+    assert float(accuracy) == cli("verify", "bench/lfw.bin", "--model", "trained")["accuracy"]
+    assert sum(line.startswith("to do") for line in plan) >= 7  # Table 4's depths
+    assert list(read_embeddings("mine").manifest.rows()) == [("Ada", "ada/1.jpg"), ("Bo", "bo/1.jpg")]
+
+
+def test_the_examples_of_gallery(examples, cli):
+    cli("gallery", "build", "photos", "gallery", "--model", "model")
+    shutil.copy("photos/person 0/0.jpg", "photo.jpg")
+    arrays, serving = examples("gallery")
+    assert arrays.answers == ["person 0"] * 5
+    assert set(Gallery.load("people").names) == {f"person {number}" for number in range(60)} - {"person 3"}
+    (answer,) = cli("gallery", "identify", "gallery", "photo.jpg", "--model", "model")
+    assert (serving.face.identity, serving.face.distance) == (answer["identity"], pytest.approx(answer["distance"]))
+
+
+def test_the_examples_of_gallery_methods(examples):
+    (example,) = examples("gallery-methods")
+    for gallery in (example.ours, example.theirs):
+        assert gallery.identify(example.features[::10])[0] == list(example.names[::10])
+    assert len(example.dropped) == 0  # no label is wrong
+    assert np.linalg.norm(example.one[:, None] - example.vectors, axis=2).min(axis=1).max() <= 0.7  # Algorithm 1 covers
+
+
+def test_the_examples_of_models(examples):
+    (example,) = examples("models")
+    assert len(np.load("vectors/features.npy")) == PHOTOS
+    (expected,) = onnxruntime.InferenceSession("model.onnx").run(None, {"data": np.zeros((2, 3, 112, 112), np.float32)})
+    assert example.vectors == pytest.approx(expected, rel=1e-3, abs=1e-3)
+
+
+def test_the_examples_of_scoring(examples):
+    (example,) = examples("scoring")
+    test, train = ({row["identity"] for row in rows_of(f"held-out/{name}.csv")} for name in ("test", "train"))
+    assert (len(test), len(train - test)) == (20, 10)
+    assert example.result.pairs == len(rows_of("held-out/pairs.csv"))
+    assert Path("roc.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_examples_of_training(examples):
+    (example,) = examples("training")
+    assert (example.trained.settings.network, example.trained.steps) == ("tiny", round(PHOTOS / 16))
+    assert example.trained.loss == pytest.approx(float(rows_of("small/loss.csv")[-1]["loss"]), rel=1e-4)
+
+
+def test_the_examples_of_recipes(examples, monkeypatch):
+    """With planted scores, and a corpus that has the paper's 60 images and more of enough people."""
+    for person in range(240):
+        Path(f"photos/{person}").mkdir()
+        Path(f"photos/{person}/0.jpg").write_bytes(images.encode(face(200 + person, 0)))
+        for shot in range(1, 61):
+            Path(f"photos/{person}/{shot}.jpg").hardlink_to(f"photos/{person}/0.jpg")
+    plant(monkeypatch, lambda task: {test.name: np.full(20, 90.0) for test in task.tests})
+    (example,) = examples("recipes")
+    assert example.hours == pytest.approx(sum(step.images_seen or 0 for step in example.plan.steps) / 32 * 36 / 3600)
+    assert example.done.tables[0]["rows"][0]["cells"]["lfw"]["value"] == 90
+    assert example.verdicts
+    assert example.done.results["title"] in Path("results/report.html").read_text()
+
+
+def test_the_examples_for_maintainers(examples, monkeypatch, cli):
+    (example,) = examples("adding-an-option")
+    monkeypatch.setattr(insightface_cb.cli, "COMMANDS", [example._largest])
+    Path("photos/person 0/0.jpg").unlink()
+    assert cli("largest", "photos", "--top", 2) == example.largest("photos", top=2) == ["person 1", "person 2"]
+
+    (diff,) = blocks(ROOT / "docs/adding-an-option.md", "diff")
+    scope = vars(data) | {"open_source": open_source, "sample": sample}
+    exec("\n".join(line[1:] for line in diff.splitlines() if line[0] != "-"), scope)
+    monkeypatch.setattr(insightface_cb.cli, "COMMANDS", [replace(data._stats, operation=scope["stats"])])
+    assert cli("stats", "photos", "--min-images", 5)["identities"] == 9
+    with pytest.raises(UserError, match="`min_images=-1` is not a whole number from 0"):
+        scope["stats"]("photos", min_images=-1)
 
 
 def test_the_readmes_example_runs():
