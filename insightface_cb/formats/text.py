@@ -234,7 +234,9 @@ def find_header(path: Path, columns: Columns, *, spaces: bool = True) -> TableLa
     head = list(first_lines(path).items()) if columns else []
     found = []
     for (at, line), (_, below) in zip(head, head[1:] + head[-1:], strict=True):
-        for separator in SEPARATORS + " " if spaces and len(line.split()) == len(below.split()) else SEPARATORS:
+        as_many_words = len(line.split()) == len(below.split())
+        above_tabs = "\t" in below and len(columns) == 1  # there, `Staff photos` is a title
+        for separator in SEPARATORS + " " if spaces and as_many_words and not above_tabs else SEPARATORS:
             keys = [column_key(name) for name in split(line, separator)]
             positions = [next((keys.index(name) for name in column if name in keys), -1) for column in columns]
             if -1 not in positions and len(set(positions)) == len(positions):

@@ -188,6 +188,7 @@ def test_titles_and_headers_that_name_the_person_are_none_of_the_rows(first):
         "   1250 0000045\n     40 0000099\n      7 0000100\n      3 0000102\n",
         "1250 45\n  40 99\n   7 100\n   3 102\n",
         "Photos\n   1250 Lee, Ann\n     40 Bo\n      7 Cy\n      3 Di Wu\n",
+        "Staff photos\nAnn\t1250\nBo Li\t40\nCy\t7\nDi\t3\n",
         "45 1250\n99 40\n100 7\n102 3\n",
     ],
 )
