@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,6 +14,7 @@ from insightface_cb.commands.parser import Answer, Call, command
 from insightface_cb.errors import UserError, option
 from insightface_cb.options import (
     COUNT,
+    INPUT,
     NATURAL,
     PATH,
     RATE,
@@ -27,21 +28,17 @@ from insightface_cb.system import outputs
 from insightface_cb.system.files import AnyPath, as_path
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from insightface_cb.evaluation.ijbc import IjbcScores
+    from insightface_cb.evaluation.leakage import Leakage
     from insightface_cb.evaluation.megaface import MegaFaceScores
-    from insightface_cb.evaluation.overlap import Match, People
+    from insightface_cb.evaluation.overlap import OverlapResult
     from insightface_cb.evaluation.pair_scores import PairScores, VerifyResult
-    from insightface_cb.evaluation.pairs import PairSet
-    from insightface_cb.models.embeddings import Embedder
 
-MATCH_COLUMNS = ("identity", "match", "cosine", "matched_by")
-_MATCH_SIGNATURE = b"identity,match,cosine"
 _DEVKIT_FEATURES = "devkit features"
 _THRESHOLDS = "A pair counts as the same person when the cosine of its two embeddings is above the threshold."
 
-TestFolder = Annotated[AnyPath, Option("the lists and the images", PATH, "DIR")]
+TestFolder = Annotated[AnyPath, Option("the lists and the images", INPUT, "DIR")]
+AllowOverlap = Annotated[bool, Option("score also images that the model was trained on, and say so", SWITCH)]
 
 
 def _keyed(rates: Mapping[Any, float | None]) -> dict[str, float | None]:
@@ -85,15 +82,24 @@ def split(
 ) -> SplitResult:
     """Hold `people` whole identities out of `source`, and make at most `pairs` pairs of their images."""
     from insightface_cb.data import splitting
-    from insightface_cb.data.reader import sampled_files
+    from insightface_cb.data.held_out import Population
+    from insightface_cb.data.image_hashes import hash_images
+    from insightface_cb.data.reader import ImageReader, sampled_files
     from insightface_cb.data.sources import open_source
+    from insightface_cb.evaluation.overlap import duplicate_identities
+    from insightface_cb.models.embeddings import is_embeddings, read_embeddings
 
     source, out = as_path(source), as_path(out)
     outputs.check_replaceable(out, splitting.KIND, [source])
     manifest = open_source(source, **reading)
-    made = splitting.make_pairs(manifest, splitting.hold_out(manifest, people, seed), seed, pairs)
+    population = Population.before_cleaning(manifest, source, _optional(reading.get("root")))
+    if is_embeddings(source):
+        embeddings = read_embeddings(source, identity_column=reading.get("identity_column"))
+        population = replace(population, duplicates=duplicate_identities(embeddings))
+    held_out = population.hold_out(people, seed, hashes=lambda: hash_images(ImageReader(population.manifest)))
+    made = splitting.make_pairs(population.manifest, held_out, seed, pairs)
     with outputs.output_folder(out, splitting.KIND, sampled_files(manifest)) as stage:
-        left = splitting.write_split(stage, manifest, made)
+        left = splitting.write_split(stage, manifest, population.manifest, made)
     return SplitResult(out, Size(len(left), int(left.sum())), Size(people, len(made.images)), len(made))
 
 
@@ -121,17 +127,13 @@ def _write_roc(path: Path, sets: dict[str, "PairScores"]) -> None:
     outputs.write_output(path, draw_roc(sets, path.suffix.lower()[1:]), SIGNATURE.encode())
 
 
-def _embed_pairs(sets: list["PairSet"], embedder: "Embedder") -> list["np.ndarray"]:
-    from insightface_cb.faces.detection import detect
-
-    for pairs in sets:  # a fault in the last set shows before the first is embedded
-        pairs.prepare(detect)
-    return [pairs.distances(embedder, detect) for pairs in sets]
+def _leakage_value(leakage: "Leakage") -> dict[str, Any]:
+    return {"trained_on": leakage.trained_on, "not_checked": leakage.not_checked}
 
 
 @checked
 def verify(
-    pairs: Annotated[AnyPath, Option("a .bin, a pair list, a folder of `split`, or a folder of test sets", PATH)],
+    pairs: Annotated[AnyPath, Option("a .bin, a pair list, a folder of `split`, or a folder of test sets", INPUT)],
     model: OptionalModel = None,
     *,
     embeddings: Annotated[AnyPath | None, Option("in place of `model`", PATH, "DIR")] = None,
@@ -141,15 +143,15 @@ def verify(
         AnyPath | None, Option("accuracy by group too, from identity,group or pair,group", PATH, "FILE")
     ] = None,
     roc: Annotated[AnyPath | None, Option("draw the ROC in this .png, .pdf or .svg", PATH, "FILE")] = None,
+    allow_overlap: AllowOverlap = False,
 ) -> "VerifyResult":
     """Score `model`, or its stored `embeddings`, on pairs of images."""
     from insightface_cb.evaluation.discovery import find_pair_sets
     from insightface_cb.evaluation.groups import read_groups
     from insightface_cb.evaluation.pair_scores import VerifyResult, score_pairs
-    from insightface_cb.evaluation.pairs import PairSet
+    from insightface_cb.evaluation.pairs import PairSet, measure_with_embeddings, measure_with_model
     from insightface_cb.models.checkpoints import or_its_checkpoint
     from insightface_cb.models.embedder import as_embedder
-    from insightface_cb.models.embeddings import read_embeddings
 
     if (model is None) == (embeddings is None):
         raise UserError(f"Give either {option('model')} or {option('embeddings')}.")
@@ -167,18 +169,18 @@ def verify(
     if (images or landmarks) and not any(one.listed for one in sets):
         raise UserError(f"A .bin holds its own images. Leave out {option('images' if images else 'landmarks')}.")
     groupings = [read_groups(as_path(groups), one) if groups else None for one in sets]
-    distances = []
     if isinstance(model, str | os.PathLike):
         model = ModelSpec(model)
     if isinstance(model, ModelSpec):
         model = replace(model, path=or_its_checkpoint(model.path))
     if model is not None:
-        distances = _embed_pairs(sets, as_embedder(model))
+        measured = measure_with_model(sets, as_embedder(model), allow_overlap=allow_overlap)
     elif embeddings is not None:
-        stored = read_embeddings(as_path(embeddings), labelled=False)
-        distances = [one.stored_distances(stored, as_path(embeddings)) for one in sets]
-    scored = zip(sets, distances, groupings, strict=True)
-    result = VerifyResult({one.name: score_pairs(found, one.same, grouping) for one, found, grouping in scored})
+        measured = measure_with_embeddings(sets, as_path(embeddings), allow_overlap=allow_overlap)
+    scores = {}
+    for one, (distances, leakage), grouping in zip(sets, measured, groupings, strict=True):
+        scores[one.name] = score_pairs(distances, one.same, leakage, grouping)
+    result = VerifyResult(scores)
     if roc:
         _write_roc(as_path(roc), result.sets)
     return result
@@ -188,6 +190,7 @@ def _set_value(scores: "PairScores") -> dict[str, Any]:
     value: dict[str, Any] = {name: getattr(scores, name) for name in ("accuracy", "std", "pairs", "threshold", "eer")}
     value["tar"] = _keyed(scores.tar)
     value["threshold_at_far"] = _keyed(scores.threshold_at_far)
+    value |= _leakage_value(scores.leakage)
     if scores.groups:
         value["groups"] = {name: asdict(group) for name, group in scores.groups.items()}
     return value
@@ -195,6 +198,7 @@ def _set_value(scores: "PairScores") -> dict[str, Any]:
 
 def _set_lines(name: str, scores: "PairScores") -> list[str]:
     lines = [f"{name}: {scores.accuracy:.2f}% (STD over folds {scores.std:.2f}), {scores.pairs:,} pairs"]
+    lines += [f"  {remark}" for remark in scores.leakage.remarks()]
     for label, group in scores.groups.items():
         lines.append(f"  {label}: {group.accuracy:.2f}%, {group.pairs:,} pairs, {group.same:,} same")
     lines.append(f"  most accurate at threshold {scores.threshold:.4f}; EER {scores.eer:.2f}%")
@@ -206,28 +210,37 @@ def _set_lines(name: str, scores: "PairScores") -> list[str]:
 @command(verify, "verify", "10-fold verification accuracy, the threshold and the ROC", "lfw.bin --model model")
 def _verify(call: Call["VerifyResult"]) -> Answer:
     result = call()
-    value = {"accuracy": result.accuracy, "pairs": result.pairs, "threshold": None, "eer": None, "tar": None}
+    value: dict[str, Any] = {name: getattr(result, name) for name in ("accuracy", "pairs", "threshold", "eer", "tar")}
     if result.main:
         value = _set_value(result.main)
     lines = [line for name, scores in result.sets.items() for line in _set_lines(name, scores)]
     if result.rfw_std is not None:
         value["rfw_std"] = result.rfw_std
         lines.append(f"STD over RFW's groups: {result.rfw_std:.2f}")
+    value |= {"trained_on": result.trained_on, "not_checked": result.not_checked}
     sets = {name: _set_value(scores) for name, scores in result.sets.items()}
     return {**value, "sets": sets}, "\n".join([*lines, _THRESHOLDS])
 
 
 @checked
-def ijbc(folder: TestFolder, model: Model, *, store: StoreFolder = DEFAULT_STORE) -> "IjbcScores":
+def ijbc(
+    folder: TestFolder, model: Model, *, store: StoreFolder = DEFAULT_STORE, allow_overlap: AllowOverlap = False
+) -> "IjbcScores":
     """IJB-C's 1:1 and 1:N protocols. The embeddings are kept in `store`, and an interrupted call resumes there."""
     from insightface_cb.evaluation.ijbc import Ijbc
+    from insightface_cb.evaluation.leakage import Leakage
     from insightface_cb.faces.detection import detect
     from insightface_cb.models.embedder import as_embedder
+    from insightface_cb.models.trained_rows import history_of
     from insightface_cb.pipeline.store import Store
 
     test_set = Ijbc(as_path(folder))
     test_set.check_lists()
-    return test_set.run(as_embedder(model), detect, Store(as_path(store)).cache).summary()
+    embedder = as_embedder(model)
+    cache = Store(as_path(store)).cache
+    leakage = Leakage.of(history_of(embedder), lambda: test_set.hashes(detect, cache))
+    leakage.check(as_path(folder), allow_overlap=allow_overlap)
+    return test_set.run(embedder, detect, cache).summary(leakage)
 
 
 @command(ijbc, "ijbc", "IJB-C, 1:1 and 1:N", "IJBC --model model")
@@ -242,7 +255,7 @@ def _ijbc(call: Call["IjbcScores"]) -> Answer:
         value["identification_open_set"] = {"tpir_at_fpir": _keyed(result.tpir_at_fpir)}
         lines += _rate_lines("1:N, merged gallery (the paper's)", "rank", result.rank)
         lines += _rate_lines("1:N, open set (mean of G1 and G2)", "TPIR at FPIR", result.tpir_at_fpir)
-    return value, "\n".join(lines)
+    return value | _leakage_value(result.leakage), "\n".join([*lines, *result.leakage.remarks()])
 
 
 @checked
@@ -253,21 +266,28 @@ def megaface(
     cleaned: Annotated[bool, Option("apply InsightFace's noise lists, found in `folder`", SWITCH)] = False,
     devkit_features: Annotated[AnyPath | None, Option("also write the devkit's feature files", PATH, "OUT")] = None,
     store: StoreFolder = DEFAULT_STORE,
+    allow_overlap: AllowOverlap = False,
 ) -> "MegaFaceScores":
     """MegaFace challenge 1."""
+    from insightface_cb.evaluation.leakage import Leakage
     from insightface_cb.evaluation.megaface import MegaFace
     from insightface_cb.faces.detection import detect
     from insightface_cb.models.embedder import as_embedder
+    from insightface_cb.models.trained_rows import history_of
     from insightface_cb.pipeline.store import Store
 
     test_set = MegaFace(as_path(folder), cleaned=cleaned)
     if devkit_features:
         outputs.check_replaceable(as_path(devkit_features), _DEVKIT_FEATURES)
-    probes, distractors, faceless = test_set.features(as_embedder(model), detect, Store(as_path(store)).cache)
+    embedder = as_embedder(model)
+    cache = Store(as_path(store)).cache
+    leakage = Leakage.of(history_of(embedder), lambda: test_set.hashes(detect, cache))
+    leakage.check(as_path(folder), allow_overlap=allow_overlap)
+    probes, distractors, faceless = test_set.features(embedder, detect, cache)
     if devkit_features:
         with outputs.output_folder(as_path(devkit_features), _DEVKIT_FEATURES) as stage:
             test_set.write_devkit_features(probes, distractors, stage, "_cb.bin")
-    return test_set.evaluate(probes, distractors, faceless).summary()
+    return test_set.evaluate(probes, distractors, faceless).summary(leakage)
 
 
 @command(megaface, "megaface", "MegaFace challenge 1", "megaface --model model")
@@ -279,61 +299,13 @@ def _megaface(call: Call["MegaFaceScores"]) -> Answer:
     lines += _rate_lines("1:1 verification", "TAR at FAR", result.tar_at_far)
     value["identification"] = {"rank": _keyed(result.rank)}
     value["verification"] = {"tar_at_far": _keyed(result.tar_at_far)}
-    return value, "\n".join(lines)
-
-
-@dataclass(frozen=True)
-class OverlapResult:
-    identities: int  # in the first set
-    names_compared: bool
-    matches: list["Match"]
-
-    @property
-    def shared(self) -> int:
-        return len(self.matches)
-
-    def csv(self) -> bytes:
-        from insightface_cb.formats.text import csv_bytes
-
-        return csv_bytes(MATCH_COLUMNS, map(astuple, self.matches))
-
-
-def _people(path: Path, embedder: "Embedder | None", by: str, reading: ManifestOptions) -> "People":
-    from insightface_cb.data.sources import open_source
-    from insightface_cb.evaluation.overlap import People
-    from insightface_cb.evaluation.pairs import PairSet
-    from insightface_cb.faces.detection import detect
-    from insightface_cb.metrics.vectors import unit
-    from insightface_cb.models.embeddings import is_embeddings, read_embeddings
-
-    if is_embeddings(path):
-        stored = read_embeddings(path, **reading)
-        return People(stored.manifest.names) if by == "name" else People.from_embeddings(stored)
-    is_bin = path.suffix.lower() == ".bin"
-    if by == "name":
-        return People([] if is_bin else open_source(path, **reading).names)
-    if embedder is None:
-        raise UserError(
-            f"{path} holds no embeddings. Give {option('model')} to embed its images, or {option('by', 'name')}."
-        )
-    if is_bin:  # it does not say who is who, so each image stands for a person
-        vectors = unit(PairSet(path.stem, path).vectors(embedder, detect))
-        return People([f"image {at}" for at in range(len(vectors))], vectors, embedder.fingerprint)
-    return People.from_images(open_source(path, **reading), embedder, detect)
-
-
-def _from_one_model(first: "People", second: "People") -> bool:
-    from insightface_cb.system.digests import same_model
-
-    if first.model and second.model and not same_model(first.model, second.model):
-        return False
-    return first.vectors is None or second.vectors is None or first.vectors.shape[1] == second.vectors.shape[1]
+    return value | _leakage_value(result.leakage), "\n".join([*lines, *result.leakage.remarks()])
 
 
 @checked
 def overlap(
-    first: Annotated[AnyPath, Option("the training set, or its embeddings", PATH, "SOURCE")],
-    second: Annotated[AnyPath, Option("the test set, or its embeddings; it may be a .bin", PATH, "SOURCE")],
+    first: Annotated[AnyPath, Option("the training set, or its embeddings", INPUT, "SOURCE")],
+    second: Annotated[AnyPath, Option("the test set, or its embeddings; it may be a .bin", INPUT, "SOURCE")],
     model: OptionalModel = None,
     *,
     by: Annotated[
@@ -342,34 +314,33 @@ def overlap(
     threshold: Annotated[float, Option("the lowest cosine at which two people's mean embeddings match", RATE)] = 0.5,
     out: Annotated[AnyPath | None, Option("a CSV to write, which `pack` can exclude", PATH, "FILE")] = None,
     **reading: Unpack[ManifestOptions],
-) -> OverlapResult:
+) -> "OverlapResult":
     """The people of `first` who are in `second` too."""
-    from insightface_cb.evaluation.overlap import have_names, shared_people
+    from insightface_cb.evaluation.overlap import OverlapResult, People, check_list, write_list
     from insightface_cb.models.embedder import as_embedder
 
     if out:
-        outputs.check_output(as_path(out), _MATCH_SIGNATURE)
+        check_list(as_path(out))
     embedder = None if model is None or by == "name" else as_embedder(model)
-    other = _people(as_path(second), embedder, by, reading)  # usually the smaller, so its faults show early
-    one = _people(as_path(first), embedder, by, reading)
-    if not _from_one_model(one, other):
+    other = People.read(as_path(second), embedder, by, reading)  # usually the smaller, so its faults show early
+    one = People.read(as_path(first), embedder, by, reading)
+    if not one.has_model_of(other):
         raise UserError(f"{first} and {second} were embedded by different models. Use one for both.")
-    by_name = by != "face" and have_names(one, other)
-    if by == "name" and not by_name:
+    result = OverlapResult.of(one, other, threshold, by)
+    if by == "name" and not result.names_compared:
         raise UserError(
             f"{first} and {second} do not both call their people by name, or by Freebase id. "
             f"Compare their faces with {option('by', 'face')}."
         )
-    result = OverlapResult(len(one.names), by_name, shared_people(one, other, threshold, by_name=by_name))
     if out:
-        outputs.write_output(as_path(out), result.csv(), _MATCH_SIGNATURE)
+        write_list(as_path(out), result, as_path(second), other)
     return result
 
 
 @command(
     overlap, "overlap", "find people in both sets, by face and by name", "corpus lfw --model model --out shared.csv"
 )
-def _overlap(call: Call[OverlapResult]) -> Answer:
+def _overlap(call: Call["OverlapResult"]) -> Answer:
     result = call()
     out = call["out"]
     value = {**asdict(result), "shared": result.shared}

@@ -26,7 +26,7 @@ from insightface_cb.system.threads import in_threads
 
 VERSION = 1  # of what a hash means
 BYTES = 16
-TOLERANCE = 6  # the most bits in which two hashes of one image differ
+TOLERANCE = 8  # the most bits in which two hashes of one image differ
 _SIDE = 28
 _BY_FREQUENCY = sorted(product(range(_SIDE), repeat=2), key=lambda place: place[0] ** 2 + place[1] ** 2)
 _VERTICAL, _HORIZONTAL = np.array(_BY_FREQUENCY[80 : 80 + 8 * BYTES]).T
@@ -108,6 +108,7 @@ def _close_pairs(few: np.ndarray, many: np.ndarray) -> Iterator[tuple[np.ndarray
     """Rows of `few` and of `many` whose hashes are within the tolerance, some more than once.
 
     Six differing bits leave two of the eight pieces equal, so only hashes that agree in two pieces are compared.
+    That misses one pair in fifty of those that differ in seven bits, and one in fifteen at eight.
     """
     bits = min(len(few).bit_length() + 7, 27)
     for pieces in combinations(range(BYTES // 2), 2):

@@ -1,7 +1,7 @@
-"""Holding people out of a corpus, and making pairs of their images: pure functions of a manifest and a seed."""
+"""A split: pairs of the held-out people's images, as a pure function of a manifest and a seed, and their folder."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -12,18 +12,18 @@ from insightface_cb.data.diversity import matching_rows
 from insightface_cb.data.landmark_files import with_landmarks
 from insightface_cb.data.manifest import Manifest, read_manifest
 from insightface_cb.data.reader import ImageReader
-from insightface_cb.data.sampling import random_keys, sample_rows, usable_counts
-from insightface_cb.errors import UserError, option
+from insightface_cb.data.sampling import sample_rows, usable_counts
+from insightface_cb.errors import UserError
 from insightface_cb.formats.text import write_csv
+from insightface_cb.metrics.labels import rank_within_label
 from insightface_cb.metrics.verification import FOLDS
-from insightface_cb.specs import Balanced
+from insightface_cb.specs import MAX_PAIRS, Balanced
 from insightface_cb.system.files import read_record, write_record
 
 KIND = "split"
 TRAIN, TEST, PAIRS, LANDMARKS, META = "train.csv", "test.csv", "pairs.csv", "landmarks.csv", "meta.json"
 PAIR_COLUMNS = ("image1", "image2", "same", "identity1", "identity2")
 MIN_PEOPLE = 2 * FOLDS  # a fold needs two people for a pair of different ones
-MAX_PAIRS = 20_000
 # The most that one identity gives, so that the head of a long tail does not decide the score.
 _IMAGES_EACH, _PAIRS_EACH = 12, 20
 _GROUP_SIZE = 10
@@ -49,27 +49,6 @@ class Pairs:
         return self.people[:, 0] == self.people[:, 1]
 
 
-def hold_out(manifest: Manifest, people: int, seed: int = 0, exclude: Collection[str] = ()) -> list[str]:
-    """A random choice among the identities with at least two images. Asking for more keeps the earlier ones."""
-    counts = usable_counts(manifest, exclude)
-    # Other keys than a subset's of this seed, whose first people would otherwise be just these.
-    order = np.argsort(random_keys([f"held out {name}" for name in manifest.names], seed), kind="stable")
-    able = order[counts[order] >= 2]
-    most = min(len(able), int(np.count_nonzero(counts)) - 2)
-    if most < MIN_PEOPLE:
-        raise UserError(
-            f"{manifest.root} has {len(able):,} identities with at least two images. Ten folds that share no one need "
-            f"{MIN_PEOPLE}, and two more must be left to train on. Add people."
-        )
-    if not MIN_PEOPLE <= people <= most:
-        raise UserError(
-            f"{people:,} people cannot be held out: ten folds that share no one need {MIN_PEOPLE}, {len(able):,} "
-            f"identities have at least two images, and two must be left to train on. "
-            f"Give {option('people')} from {MIN_PEOPLE} to {most:,}."
-        )
-    return [manifest.names[label] for label in able[:people]]
-
-
 def _deal(manifest: Manifest, people: Sequence[str], hands: int) -> list[list[str]]:
     """Most images first, and back and forth, so that every hand gets about as many images."""
     counts = dict(zip(manifest.names, manifest.counts().tolist(), strict=True))
@@ -83,19 +62,11 @@ def halves(manifest: Manifest, people: Sequence[str]) -> tuple[list[str], list[s
     return [name for name in people if name in first], [name for name in people if name not in first]
 
 
-def _turns(keys: np.ndarray) -> np.ndarray:
-    """For each key, how often it has occurred before."""
-    order = np.argsort(keys, kind="stable")
-    turns = np.empty(len(keys), np.int64)
-    turns[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return turns
-
-
 def _candidates(rows: np.ndarray, labels: np.ndarray, random: np.random.RandomState) -> np.ndarray:
     """Random pairs among `rows`, as (row, row, turn). The turn counts the earlier pairs of the same two people."""
     pairs = random.permutation(rows[np.column_stack(np.triu_indices(len(rows), 1))])
     people = np.sort(labels[pairs], axis=1).astype(np.int64)
-    turns = _turns(people[:, 0] << 32 | people[:, 1])
+    turns = rank_within_label(people[:, 0] << 32 | people[:, 1])
     return np.column_stack([pairs, turns])[turns < _PAIRS_EACH]
 
 
@@ -111,12 +82,12 @@ def make_pairs(manifest: Manifest, people: Sequence[str], seed: int = 0, most: i
     images = manifest.take(sample_rows(manifest, Balanced(), exclude=set(manifest.names) - set(people)))
     random = np.random.RandomState(np.random.SeedSequence(seed).generate_state(1))  # the same in every NumPy
     starts = np.cumsum(images.counts())[:-1]
-    albums = dict(zip(images.names, np.split(np.arange(len(images)), starts), strict=True))
+    rows_of = dict(zip(images.names, np.split(np.arange(len(images)), starts), strict=True))
     paired = people[: max(most // 2, MIN_PEOPLE)]
     groups = _deal(images, paired, FOLDS * max(1, len(paired) // (FOLDS * _GROUP_SIZE)))
 
     def of_group(names: list[str]) -> np.ndarray:
-        rows = np.concatenate([random.permutation(albums[name])[:_IMAGES_EACH] for name in names])
+        rows = np.concatenate([random.permutation(rows_of[name])[:_IMAGES_EACH] for name in names])
         return _candidates(rows, images.labels, random)
 
     queues = []
@@ -165,12 +136,15 @@ def write_pairs(folder: Path, pairs: Pairs) -> None:
     write_record(folder / META, KIND, {"root": str(images.root.resolve())})
 
 
-def write_split(folder: Path, manifest: Manifest, pairs: Pairs, exclude: Collection[str] = ()) -> np.ndarray:
-    """`write_pairs`, and everyone else in `train.csv`. Returns the images per identity that are left to train on."""
-    counts = usable_counts(manifest, {*pairs.images.names, *exclude})
+def write_split(folder: Path, manifest: Manifest, population: Manifest, pairs: Pairs) -> np.ndarray:
+    """`write_pairs`, and everyone else of `manifest` in `train.csv`. `population` has the images of both.
+
+    Returns the images per identity that are left to train on.
+    """
+    counts = usable_counts(manifest, pairs.images.names)
     write_pairs(folder, pairs)
     _write_manifest(folder / TRAIN, manifest, (counts > 0)[manifest.labels])
-    _write_landmarks(folder, manifest)
+    _write_landmarks(folder, population)
     return counts[counts > 0]
 
 
@@ -178,16 +152,19 @@ def is_split(folder: Path) -> bool:
     return (folder / PAIRS).is_file() and bool(read_record(folder / META, KIND))
 
 
-def is_split_of(folder: Path, corpus: Manifest) -> bool:
-    """Whether `folder` is a split, and the corpus has images that it lists, under the same names."""
+def is_split_of(path: Path, corpus: Manifest) -> bool:
+    """Whether `path` is a split or its pairs, and the corpus has images that it lists, under the same names."""
+    folder = path.parent if path.name == PAIRS else path
     if not is_split(folder):
         return False
     if corpus.root.resolve() == folder.resolve():
         return True
-    held_out = read_manifest(folder / TEST)
-    people = set(held_out.names)
-    namesakes = np.array([name in people for name in corpus.names])[corpus.labels]
-    return bool(namesakes.any() and (matching_rows(corpus.take(np.flatnonzero(namesakes)), held_out) >= 0).any())
+    return any(_shares_rows(corpus, read_manifest(folder / name)) for name in (TEST, TRAIN) if (folder / name).exists())
+
+
+def _shares_rows(corpus: Manifest, listed: Manifest) -> bool:
+    namesakes = np.flatnonzero((usable_counts(corpus, listed.names) == 0)[corpus.labels])
+    return bool(len(namesakes) and (matching_rows(corpus.take(namesakes), listed) >= 0).any())
 
 
 def with_stored_landmarks(manifest: Manifest, listing: Path) -> Manifest:

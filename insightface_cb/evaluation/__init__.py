@@ -2,27 +2,38 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
-from insightface_cb.data.folders import visible
+from insightface_cb.data.contents import visible
+from insightface_cb.data.reader import ImageReader
+from insightface_cb.faces.crop_check import SMALLEST_SAMPLE, Kind, kind_of
 from insightface_cb.faces.detection import Detector
+from insightface_cb.formats import images
 from insightface_cb.formats.text import is_image
 from insightface_cb.models.embeddings import Embedder
+from insightface_cb.specs import CROP
 
 # What the store keeps of a test. "curve:NAME" is rows of (x, y). Any other key is a table's column: a value for each
 # test item, whose mean is the score. An empty one could not be resolved.
 Scores = dict[str, np.ndarray]
-ALIGNMENT_VERSION = 1  # in the keys of what is cached: raise it when aligning changes
 _DEPTH = 6  # RFW's lists lie five folders deep
 _CROWD = 200
+_SAMPLE = 256
 
 
 class Benchmark(Protocol):
     def fingerprint(self, cache: Path | None = None) -> str:
         """Of all that decides its scores. `cache` remembers the digests of its images from run to run."""
+
+    def needs_alignment(self) -> bool:
+        """Whether any of its images is no crop yet."""
+
+    def hashes(self, detector: Detector, cache: Path) -> np.ndarray:
+        """Of the crops that are scored, to compare with those of a training."""
 
     def counts(self) -> dict[str, int]:
         """Its sizes, under the names that `data_manifests/` uses."""
@@ -38,6 +49,22 @@ class Benchmark(Protocol):
 
     def scores(self, embedder: Embedder, detector: Detector, cache: Path) -> Scores:
         """`cache` also keeps the embeddings that take long enough to be worth resuming."""
+
+
+def needs_alignment(reader: ImageReader) -> bool:
+    """Whether any of its images is no aligned crop yet, judged by a sample."""
+    total = len(reader.manifest)
+    if reader.manifest.landmarks is not None or reader.shards:
+        return True
+    sample = []
+    for row in range(0, total, total // _SAMPLE + 1):
+        with suppress(images.BadImage):
+            pixels = images.decode(reader.read(row))
+            if pixels.shape[:2] != (CROP, CROP):
+                return True
+            sample.append(pixels)
+    few = sample[:: len(sample) // (2 * SMALLEST_SAMPLE) + 1]
+    return len(few) >= SMALLEST_SAMPLE and kind_of(few) is Kind.PHOTOS
 
 
 def nearby(folder: Path, depth: int = _DEPTH) -> Iterator[Path]:

@@ -1,15 +1,15 @@
 """What IJB-C and MegaFace share: one check of all their images, and embedding that resumes."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from insightface_cb.data import image_hashes
 from insightface_cb.data.crops import NO_FACE, Cropper
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.reader import fingerprint
-from insightface_cb.evaluation import ALIGNMENT_VERSION
-from insightface_cb.faces.alignment import BAD_LANDMARKS
+from insightface_cb.faces.alignment import ALIGNMENT_VERSION, BAD_LANDMARKS
 from insightface_cb.faces.detection import Detector
 from insightface_cb.models.embeddings import Embedder, embed_rows
 from insightface_cb.system.files import atomic_file, digest, locked
@@ -27,15 +27,21 @@ def _refuse_broken(cropper: Cropper) -> None:
 
 
 def _faces_file(cache: Path, images: str) -> Path:
-    return cache / f"faces-{digest([ALIGNMENT_VERSION, images])}.npz"
+    return cache / f"faces-{digest([ALIGNMENT_VERSION, image_hashes.VERSION, images])}.npz"
 
 
-def check_images(manifest: Manifest, detector: Detector, cache: Path) -> int:
-    """Crop every image once, and keep what the detector found in `cache`. Returns how many have no usable face."""
+@dataclass(frozen=True)
+class CheckedImages:
+    faceless: int  # how many have no usable face
+    hashes: np.ndarray
+
+
+def check_images(manifest: Manifest, detector: Detector, cache: Path) -> CheckedImages:
+    """Crop every image once, and keep what the detector found in `cache`."""
     path = _faces_file(cache, fingerprint(manifest, cache))
     with locked(path):
         if not path.exists():
-            cropper = Cropper(manifest, detector)
+            cropper = image_hashes.HashingCropper(manifest, detector)
             progress = Progress("checking", len(manifest))
             detected = np.full((len(manifest), 5, 2), np.nan)
             for crops in cropper.batches(np.arange(len(manifest))):
@@ -45,9 +51,9 @@ def check_images(manifest: Manifest, detector: Detector, cache: Path) -> int:
                 progress.advance(len(crops))
             _refuse_broken(cropper)
             with atomic_file(path) as file:
-                np.savez_compressed(file, detected=detected, faceless=len(cropper.failed))
+                np.savez_compressed(file, detected=detected, faceless=len(cropper.failed), hashes=cropper.hashes)
     with np.load(path) as archive:
-        return int(archive["faceless"])
+        return CheckedImages(int(archive["faceless"]), archive["hashes"])
 
 
 def cached_features(

@@ -12,6 +12,7 @@ from insightface_cb.data.reader import fingerprint
 from insightface_cb.errors import UserError
 from insightface_cb.evaluation import Scores, nearby
 from insightface_cb.evaluation.feature_cache import cached_features, check_images
+from insightface_cb.evaluation.leakage import Leakage
 from insightface_cb.faces.detection import Detector
 from insightface_cb.formats import text
 from insightface_cb.metrics.identification import cmc, pair_scores, pool_templates, search_gallery
@@ -42,13 +43,14 @@ def read_subjects(path: Path) -> np.ndarray:
 
 @dataclass(frozen=True)
 class IjbcScores:
-    """In percent. None stands for a rate that the data cannot resolve. The last two are empty without the 1:N lists."""
+    """In percent. None stands for a rate that the data cannot resolve. Ranks and TPIRs need the 1:N lists."""
 
     images: int
     images_left_out: int  # their landmarks are empty or lie outside them
     tar_at_far: dict[float, float | None]
     rank: dict[int, float]  # in G1 and G2 together
     tpir_at_fpir: dict[float, float | None]  # the mean of G1 and G2
+    leakage: Leakage
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,13 @@ class IjbcResult:
         misses = [gallery.fnir(fpir) for gallery in self.open_sets]
         return None if None in misses else float(100 * (1 - np.array(misses).mean()))
 
-    def summary(self) -> IjbcScores:
+    def summary(self, leakage: Leakage) -> IjbcScores:
         tar_at_far = {far: self.roc.tar(far) for far in FARS}
         if not len(self.ranks):
-            return IjbcScores(self.images, self.images_left_out, tar_at_far, {}, {})
+            return IjbcScores(self.images, self.images_left_out, tar_at_far, {}, {}, leakage)
         rank = {k: float(100 * (self.ranks <= k).mean()) for k in RANKS}
         tpir_at_fpir = {fpir: self._tpir(fpir) for fpir in FPIRS}
-        return IjbcScores(self.images, self.images_left_out, tar_at_far, rank, tpir_at_fpir)
+        return IjbcScores(self.images, self.images_left_out, tar_at_far, rank, tpir_at_fpir, leakage)
 
 
 class Ijbc:
@@ -108,6 +110,12 @@ class Ijbc:
                 digest_files([self.meta / n for n in (FACES, MEDIA, PAIRS)] + self.lists),
             ]
         )
+
+    def needs_alignment(self) -> bool:
+        return True
+
+    def hashes(self, detector: Detector, cache: Path) -> np.ndarray:
+        return check_images(self.manifest, detector, cache).hashes
 
     def counts(self) -> dict[str, int]:
         return {"images": len(self.manifest)}
@@ -162,7 +170,7 @@ class Ijbc:
 
     def prepare(self, detector: Detector, cache: Path) -> list[str]:
         self.check_lists()
-        left_out = check_images(self.manifest, detector, cache)
+        left_out = check_images(self.manifest, detector, cache).faceless
         if not left_out:
             return []
         return [f"IJB-C: {left_out:,} of {len(self.manifest):,} images are left out for unusable landmarks."]

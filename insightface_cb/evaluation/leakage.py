@@ -1,5 +1,6 @@
 """The one check that no score is reported on images that the model was trained on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,30 +17,31 @@ from insightface_cb.training.history import History
 class Leakage:
     """How many of a test set's images a model was trained on."""
 
-    images: int  # in the test set
     trained_on: int | None  # None if nothing could be compared
     not_checked: str | None  # why there may be more
+    images: int = 0  # that were compared
 
     @classmethod
-    def of(cls, history: History, hashes: np.ndarray) -> "Leakage":
-        """`hashes` are those of the test set's crops."""
-        found = int(shared_images(hashes, history.hashes)[0].sum())
-        return cls(len(hashes), found if history.is_known else None, history.gap)
+    def of(cls, history: History, hashes: Callable[[], np.ndarray]) -> "Leakage":
+        """`hashes` makes those of the test set's crops, which is spared where there is nothing to compare them with."""
+        if not history.is_known:
+            return cls(None, history.gap)
+        trained, _ = shared_images(hashes(), history.hashes)
+        return cls(int(trained.sum()), history.gap, len(trained))
 
-    def check(self, test_set: Path, *, allow_overlap: bool) -> "Leakage":
+    def check(self, test_set: Path, *, allow_overlap: bool) -> None:
         if self.trained_on and not allow_overlap:
             raise UserError(
                 f"{self.trained_on:,} of the {self.images:,} images of {test_set} are among the model's training "
                 "images, so a score would flatter it. Score on people who are kept out of training, as "
                 f"`insightface-cb split` keeps them, or give {option('allow_overlap')} to score anyway."
             )
-        return self
 
     def remarks(self) -> list[str]:
         """What stands beside the score."""
         lines = []
         if self.trained_on:
-            lines.append(f"trained on {self.trained_on:,} of these {self.images:,} images, so the score is too high")
+            lines.append(f"trained on {self.trained_on:,} of these {self.images:,} images, so the score flatters it")
         if self.not_checked:
             extent = "not checked" if self.trained_on is None else "checked only in part"
             lines.append(f"overlap with training {extent}: {self.not_checked}")

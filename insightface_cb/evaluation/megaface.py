@@ -8,10 +8,11 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from insightface_cb.data.manifest import Manifest
-from insightface_cb.data.reader import fingerprint
+from insightface_cb.data.reader import ImageReader, fingerprint
 from insightface_cb.errors import UserError
-from insightface_cb.evaluation import Scores, nearby
+from insightface_cb.evaluation import Scores, nearby, needs_alignment
 from insightface_cb.evaluation.feature_cache import cached_features, check_images
+from insightface_cb.evaluation.leakage import Leakage
 from insightface_cb.faces.detection import Detector
 from insightface_cb.formats import text
 from insightface_cb.metrics.identification import Distracted, among_distractors, cmc
@@ -86,6 +87,7 @@ class MegaFaceScores:
     counts: MegaFaceCounts
     rank: dict[int, float]
     tar_at_far: dict[float, float | None]
+    leakage: Leakage
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,10 @@ class MegaFaceResult:
     counts: MegaFaceCounts
     cleaned: bool
 
-    def summary(self) -> MegaFaceScores:
+    def summary(self, leakage: Leakage) -> MegaFaceScores:
         rank = {k: float(100 * (self.found.rank <= k).mean()) for k in RANKS}
-        return MegaFaceScores(self.cleaned, self.counts, rank, {far: self.found.roc.tar(far) for far in FARS})
+        tar_at_far = {far: self.found.roc.tar(far) for far in FARS}
+        return MegaFaceScores(self.cleaned, self.counts, rank, tar_at_far, leakage)
 
 
 class MegaFace:
@@ -132,6 +135,14 @@ class MegaFace:
     def fingerprint(self, cache: Path | None = None) -> str:
         noisy = [np.flatnonzero(rows).tolist() for rows in (self._noisy_probes, self._noisy_distractors)]
         return digest([fingerprint(self.probes, cache), fingerprint(self.distractors, cache), noisy])
+
+    def needs_alignment(self) -> bool:
+        return any(needs_alignment(ImageReader(images)) for images in (self.probes, self.distractors))
+
+    def hashes(self, detector: Detector, cache: Path) -> np.ndarray:
+        probes = check_images(self.probes, detector, cache).hashes
+        distractors = check_images(self.distractors, detector, cache).hashes
+        return np.concatenate([probes[~self._noisy_probes], distractors[~self._noisy_distractors]])
 
     def counts(self) -> dict[str, int]:
         return {"probes": len(self.probes), "distractors": len(self.distractors)}
@@ -172,8 +183,8 @@ class MegaFace:
                 f"MegaFace: the first {len(self.distractors):,} of {self._listed:,} distractors are scored. "
                 f"The devkit's own choice is in its {DISTRACTOR_LISTS[0]}."
             )
-        probes = check_images(self.probes, detector, cache)
-        distractors = check_images(self.distractors, detector, cache)
+        probes = check_images(self.probes, detector, cache).faceless
+        distractors = check_images(self.distractors, detector, cache).faceless
         if probes or distractors:
             notes.append(
                 f"MegaFace: no face was found in {probes:,} probes, which count as misses, "

@@ -9,9 +9,10 @@ import cv2
 import numpy as np
 
 from insightface_cb.data import cfp, splitting
-from insightface_cb.data.folders import visible, walk_images
+from insightface_cb.data.contents import visible, walk_images
 from insightface_cb.data.landmark_files import with_landmarks
 from insightface_cb.data.manifest import Manifest
+from insightface_cb.data.paths import with_root
 from insightface_cb.data.reader import ImageReader
 from insightface_cb.errors import UserError, option, some
 from insightface_cb.evaluation import nearby
@@ -171,14 +172,14 @@ def _candidates(listed: PairList, folder: Path) -> list[str]:
     return list(filter(text.is_image, paths))
 
 
-def _images_of_split(listed: PairList, root: Path, landmarks: Path | None) -> PairImages:
-    if not root.is_dir():
+def _images_of_split(listed: PairList, root: Path, moved_to: Path | None, landmarks: Path | None) -> PairImages:
+    if not (moved_to or root.is_dir()):
         raise UserError(
             f"{listed.source} was made from the images in {root}, which is gone. "
             f"Give their new place with {option('images')}, or as `root` in {splitting.META}."
         )
     paths, rows = np.unique(np.array(listed.images, object), return_inverse=True)
-    manifest = Manifest.from_rows((("", path) for path in paths), root)
+    manifest = with_root(Manifest.from_rows((("", path) for path in paths), root), moved_to)
     if landmarks:
         return PairImages(ImageReader(with_landmarks(manifest, landmarks)), rows)
     return PairImages(ImageReader(splitting.with_stored_landmarks(manifest, listed.source)), rows)
@@ -187,7 +188,7 @@ def _images_of_split(listed: PairList, root: Path, landmarks: Path | None) -> Pa
 def images_of_list(listed: PairList, folder: Path | None, landmarks: Path | None) -> PairImages:
     """They are sought in `folder`, or else near the list."""
     if listed.root:
-        return _images_of_split(listed, folder or listed.root, landmarks)
+        return _images_of_split(listed, listed.root, folder, landmarks)
     copy = _choose(listed, folder or _home(listed), landmarks, given=folder is not None)
     paths = _candidates(listed, copy.folder)
     used, rows = np.unique(listed.locate(paths, copy.folder), return_inverse=True)

@@ -6,6 +6,7 @@ import numpy as np
 
 from insightface_cb.evaluation.discovery import RFW_GROUPS
 from insightface_cb.evaluation.groups import GroupAccuracy, accuracy_by_group
+from insightface_cb.evaluation.leakage import Leakage
 from insightface_cb.metrics import verification
 
 FARS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6)
@@ -23,11 +24,14 @@ class PairScores:
     tar: dict[float, float]  # by FAR, for those that the pairs can resolve
     threshold_at_far: dict[float, float]
     groups: dict[str, GroupAccuracy]
+    leakage: Leakage
     cosines: np.ndarray = field(repr=False, compare=False)  # of each pair
     same: np.ndarray = field(repr=False, compare=False)
 
 
-def score_pairs(distances: np.ndarray, same: np.ndarray, groups: np.ndarray | None = None) -> PairScores:
+def score_pairs(
+    distances: np.ndarray, same: np.ndarray, leakage: Leakage, groups: np.ndarray | None = None
+) -> PairScores:
     """From each pair's squared distance between unit vectors, and perhaps its group."""
     folds = verification.ten_fold(distances, same)
     cosines = 1 - distances / 2
@@ -43,6 +47,7 @@ def score_pairs(distances: np.ndarray, same: np.ndarray, groups: np.ndarray | No
         tar={far: float(100 * (genuine > threshold).mean()) for far, threshold in resolved.items()},
         threshold_at_far=resolved,
         groups={} if groups is None else accuracy_by_group(folds.correct, same, groups),
+        leakage=leakage,
         cosines=cosines,
         same=same,
     )
@@ -68,6 +73,17 @@ class VerifyResult:
     @property
     def pairs(self) -> int:
         return self.main.pairs if self.main else sum(one.pairs for one in self.sets.values())
+
+    @property
+    def trained_on(self) -> int | None:
+        """How many images of all the sets the model was trained on. None if that cannot be checked."""
+        counts = [one.leakage.trained_on for one in self.sets.values() if one.leakage.trained_on is not None]
+        return sum(counts) if counts else None
+
+    @property
+    def not_checked(self) -> str | None:
+        """Why there may be more. It lies with the model, so it is the same for every set."""
+        return next(iter(self.sets.values())).leakage.not_checked
 
     @property
     def threshold(self) -> float | None:

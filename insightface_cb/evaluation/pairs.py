@@ -1,7 +1,7 @@
 """Ten-fold verification on a `.bin`, or on a pair list and its images."""
 
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +12,12 @@ from insightface_cb.data.crops import Cropper
 from insightface_cb.data.image_hashes import image_hash
 from insightface_cb.data.reader import fingerprint
 from insightface_cb.errors import UserError, option
-from insightface_cb.evaluation import ALIGNMENT_VERSION, Scores
+from insightface_cb.evaluation import Scores, needs_alignment
+from insightface_cb.evaluation.leakage import Leakage
 from insightface_cb.evaluation.pair_images import PairImages, images_of_bin, images_of_list
 from insightface_cb.evaluation.pair_lists import PairList, read_pairs
+from insightface_cb.faces import detection
+from insightface_cb.faces.alignment import ALIGNMENT_VERSION
 from insightface_cb.faces.crop_check import SAMPLE, looks_aligned
 from insightface_cb.faces.detection import Detector
 from insightface_cb.formats import images
@@ -22,7 +25,8 @@ from insightface_cb.formats.binfile import read_bin
 from insightface_cb.metrics.intervals import clustered
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.metrics.verification import TenFold, check_pairs, ten_fold
-from insightface_cb.models.embeddings import Embedder, Embeddings
+from insightface_cb.models.embeddings import Embedder, Embeddings, read_embeddings
+from insightface_cb.models.trained_rows import history_of, read_trained_rows
 from insightface_cb.system.files import atomic_file, digest, digest_files, locked
 from insightface_cb.system.hardware import cores
 from insightface_cb.system.progress import Progress
@@ -86,6 +90,9 @@ class PairSet:
         if self._groups is not None:
             parts.append(self._groups.tolist())
         return digest(parts)
+
+    def needs_alignment(self) -> bool:
+        return needs_alignment(self._images.reader)
 
     def counts(self) -> dict[str, int]:
         return {"pairs": len(self.same)}
@@ -154,16 +161,16 @@ class PairSet:
         """Each pair's squared distance between unit vectors."""
         return _distances(self.vectors(embedder, detector))
 
-    def stored_distances(self, embeddings: Embeddings, where: Path) -> np.ndarray:
-        """`distances`, from the embeddings in the folder `where`."""
+    def rows_in(self, embeddings: Embeddings, folder: Path) -> np.ndarray:
+        """For each pair's first and second image in turn, its row among the embeddings of `folder`."""
         if self.listed is None:
             raise UserError(
-                f"{self.path} has no image names to look up in {where}. Give {option('model')}, or a pair list."
+                f"{self.path} has no image names to look up in {folder}. Give {option('model')}, or a pair list."
             )
         paths = embeddings.manifest.iter_paths()
         if self.listed.leads_elsewhere:
             paths = (os.path.join(embeddings.manifest.root, path) for path in paths)
-        return _distances(embeddings.features[self.listed.locate(paths, where)])
+        return self.listed.locate(paths, folder)
 
     def verify(self, embedder: Embedder, detector: Detector) -> TenFold:
         return ten_fold(self.distances(embedder, detector), self.same)
@@ -174,3 +181,34 @@ class PairSet:
         items = result.correct if self._groups is None else clustered(result.correct, self._groups)
         # Folds of unequal size put the mean of folds a hair off the mean of pairs.
         return {self.name: 100.0 * items + (result.accuracy - 100 * items.mean())}
+
+
+def measure_with_model(
+    sets: list[PairSet], embedder: Embedder, *, allow_overlap: bool
+) -> list[tuple[np.ndarray, Leakage]]:
+    """Each set's distances and leakage. A fault in the last set shows before the first is embedded."""
+    history = history_of(embedder)
+    leakages = []
+    for pairs in sets:
+        pairs.prepare(detection.detect)
+        leakages.append(Leakage.of(history, partial(pairs.hashes, detection.detect)))
+        leakages[-1].check(pairs.path, allow_overlap=allow_overlap)
+    return [
+        (pairs.distances(embedder, detection.detect), leakage) for pairs, leakage in zip(sets, leakages, strict=True)
+    ]
+
+
+def measure_with_embeddings(
+    sets: list[PairSet], folder: Path, *, allow_overlap: bool
+) -> list[tuple[np.ndarray, Leakage]]:
+    """The same from stored embeddings, which know whether their model was trained on them."""
+    embeddings = read_embeddings(folder, labelled=False)
+    trained, gap = read_trained_rows(folder, len(embeddings.manifest))
+    measured = []
+    for pairs in sets:
+        rows = pairs.rows_in(embeddings, folder)
+        distinct = np.unique(rows)
+        leakage = Leakage(None if trained is None else int(trained[distinct].sum()), gap, len(distinct))
+        leakage.check(pairs.path, allow_overlap=allow_overlap)
+        measured.append((_distances(embeddings.features[rows]), leakage))
+    return measured

@@ -1,5 +1,7 @@
 """Scoring a model while it trains."""
 
+from functools import partial
+
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.evaluation.discovery import find_pair_sets
 from insightface_cb.evaluation.leakage import Leakage, shared_names
@@ -32,13 +34,14 @@ class Validation:
         """Refuse images that the training has in its `history`, and say how many people are in `source` too."""
         found = {}
         for pairs in self._sets:
-            leakage = Leakage.of(history, pairs.hashes(self._detector))
+            leakage = Leakage.of(history, partial(pairs.hashes, self._detector))
             people = shared_names(source, pairs.path, pairs.people())
             if people is None:
                 note(f"{pairs.name}: people in both sets are not counted, as the sets do not name them alike")
             else:
                 note(f"{pairs.name}: {len(people):,} of its {len(pairs.people()):,} people are in the training set too")
-            found[pairs.name] = leakage.check(pairs.path, allow_overlap=allow_overlap)
+            leakage.check(pairs.path, allow_overlap=allow_overlap)
+            found[pairs.name] = leakage
             for remark in leakage.remarks():
                 note(f"{pairs.name}: {remark}")
         return found

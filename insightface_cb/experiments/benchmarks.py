@@ -3,15 +3,12 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 
-from insightface_cb.data import catalogue, splitting
-from insightface_cb.data.diversity import matching_rows
-from insightface_cb.data.manifest import Manifest, read_manifest
-from insightface_cb.data.splitting import is_split
+from insightface_cb.data import catalogue
 from insightface_cb.errors import UserError, option
+from insightface_cb.evaluation import Benchmark
 from insightface_cb.evaluation.discovery import Located, find_benchmarks
 from insightface_cb.experiments.columns import COLUMNS, Column, accuracy_on
 from insightface_cb.experiments.options import Options
@@ -20,16 +17,6 @@ from insightface_cb.faces import detection
 from insightface_cb.pipeline.steps import Test
 from insightface_cb.standin import sets
 from insightface_cb.system.progress import note
-
-
-def _holds(split: Path, manifest: Manifest, path: Path) -> bool:
-    """Whether the corpus at `path` is the rest of a split, or has some of the split's very images."""
-    if path.resolve() == (split / splitting.TRAIN).resolve():
-        return True
-    held_out = read_manifest(split / splitting.TEST)
-    people = set(held_out.names)
-    namesakes = np.array([name in people for name in manifest.names])[manifest.labels]
-    return bool(namesakes.any() and (matching_rows(manifest.take(np.flatnonzero(namesakes)), held_out) >= 0).any())
 
 
 @dataclass
@@ -62,15 +49,9 @@ class Benchmarks:
         return merged
 
     @cached_property
-    def people(self) -> dict[str, list[str]]:
+    def people(self) -> dict[Located, list[str]]:
         """Who is in each test set that was found, whether or not this recipe scores on it."""
-        return {name: located.people() for name, located in self._found.items()}
-
-    def splits_of(self, manifest: Manifest, path: Path) -> set[str]:
-        """The test sets that `split` made of this corpus. Their people have its names, even where those are numbers."""
-        return {
-            name for name, found in self._found.items() if is_split(found.path) and _holds(found.path, manifest, path)
-        }
+        return {located: located.people() for located in self._found.values()}
 
     def every_pair_set(self) -> dict[str, Column]:
         return {
@@ -94,7 +75,7 @@ class Benchmarks:
         if wanted:
             self.notes.append("The test sets are stand-ins too, of separate people, under the real sets' names.")
         places = {name: stand_in_folder(self.options.store, name) for name in wanted}
-        return [Test(name, place.name, sets.locate(name, place)) for name, place in places.items()]
+        return [Test(name, place.name, sets.locate(name, place), name == "ijbc") for name, place in places.items()]
 
     def tests(self, wanted: Sequence[str]) -> list[Test]:
         """Those of the `wanted` test sets that there are."""
@@ -111,16 +92,25 @@ class Benchmarks:
             self.notes.append(mismatch)
         if located.name == "megaface":
             self.notes.append(f"MegaFace is {'cleaned, unlike' if located.cleaned else 'uncleaned, as in'} the paper.")
-        return Test(located.name, "" if self.options.starts_afresh else opened.fingerprint(self.options.cache), located)
+        if self.options.starts_afresh:
+            return Test(located.name, "", located)
+        return Test(located.name, opened.fingerprint(self.options.cache), located, opened.needs_alignment())
+
+    def _open(self, test: Test) -> Benchmark:
+        assert test.located
+        if test.fingerprint == stand_in_folder(self.options.store, test.name).name:
+            generate_stand_in(self.options.store, test.name)
+        return test.located.open()
+
+    def hashes(self, test: Test) -> np.ndarray:
+        store = self.options.store
+        return store.hashes(test.key, lambda: self._open(test).hashes(detection.detect, store.cache))
 
     def prepare(self, tests: Sequence[Test], unscored: Collection[Test]) -> None:
         """Read and align the test sets, once for all models and before any training.
 
         IJB-C and MegaFace have notes for the table, so they are looked at even when every model has its score.
         """
-        store = self.options.store
         for test in tests:
             if test.located and (test in unscored or not test.located.is_pairs):
-                if test.fingerprint == stand_in_folder(store, test.name).name:
-                    generate_stand_in(store, test.name)
-                self.notes += test.located.open().prepare(detection.detect, store.cache)
+                self.notes += self._open(test).prepare(detection.detect, self.options.store.cache)

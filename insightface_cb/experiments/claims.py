@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from insightface_cb.experiments.columns import COLUMNS, RFW
-from insightface_cb.experiments.results import Verdict
+from insightface_cb.experiments.results import NOT_CHECKED, Verdict
 from insightface_cb.experiments.tabulating import Finished
 from insightface_cb.metrics.intervals import Interval, by_seed, paired
 
@@ -62,6 +62,7 @@ def judge(claim: Claim, finished: Finished, *, repeats: str, withheld: str | Non
         "high": None,
         "digits": finished.column(claim.column).digits,
         "covers": "",
+        "overlap_not_checked": [],
     }
     higher = finished.measure(claim.higher, claim.column)
     lower = finished.measure(claim.lower, claim.column)
@@ -77,4 +78,8 @@ def judge(claim: Claim, finished: Finished, *, repeats: str, withheld: str | Non
     else:
         verdict["verdict"] = withheld or ("supported" if interval.estimate > 0 else "contradicted")
         verdict["covers"] = "exact"
+    unchecked = finished.unchecked([claim.higher, claim.lower], claim.column)
+    if unchecked:
+        verdict["overlap_not_checked"] = unchecked
+        verdict["verdict"] += f"; {NOT_CHECKED} with {', '.join(unchecked)}"
     return verdict

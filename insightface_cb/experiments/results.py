@@ -2,6 +2,8 @@
 
 from typing import TypedDict
 
+NOT_CHECKED = "overlap not checked"
+
 
 class Cell(TypedDict, total=False):
     value: float
@@ -9,7 +11,7 @@ class Cell(TypedDict, total=False):
     low: float  # of the 95% interval
     high: float
     paper: float
-    status: str  # why there is no value: "missing" or "unresolved"
+    status: str  # why there is no value: "missing", "unresolved" or "trained on"
 
 
 class TableColumn(TypedDict):
@@ -39,6 +41,7 @@ class Verdict(TypedDict):
     high: float | None
     digits: int
     covers: str
+    overlap_not_checked: list[str]  # test sets whose people may have been trained on; `verdict` says so too
 
 
 class Series(TypedDict, total=False):

@@ -25,6 +25,8 @@ class Row:
     baseline: str | None = None  # the row that its "gain" is over
     aside: bool = False  # an untrained baseline or a user's model: shown, but no part of the design
     given: bool = False  # a user's model
+    trained_on: Sequence[str] = ()  # the test sets on which it is not scored, as it has seen their images
+    unchecked: Sequence[str] = ()  # the test sets whose people it may have been trained on
 
     @property
     def name(self) -> str:
@@ -67,6 +69,15 @@ class Finished:
     def averages_all(self) -> bool:
         return self.present() == list(self.averaged)
 
+    def _tests_of(self, column: str) -> list[str]:
+        columns = self.present() if column in ("avg", "gain") else [column]
+        return [test for key in columns for test in self.column(key).tests]
+
+    def unchecked(self, keys: Sequence[str], column: str) -> list[str]:
+        """The test sets behind a column whose people any of these rows may have been trained on."""
+        doubtful = {test for row in self.rows if row.key in keys for test in row.unchecked}
+        return [test for test in self._tests_of(column) if test in doubtful]
+
     def measure(self, key: str, column: str) -> Measure | None:
         if column == "gain":
             baseline = next(row.baseline for row in self.rows if row.key == key)
@@ -101,6 +112,8 @@ class Finished:
             return None
         if row.key not in self.scores:
             return "missing"
+        if set(row.trained_on) & set(self._tests_of(column)):
+            return "trained on"
         if column in self.scores[row.key][0]:
             return "unresolved"
         described = self.column(column)

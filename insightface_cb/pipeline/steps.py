@@ -20,6 +20,7 @@ from insightface_cb.evaluation.class_weights import class_weight_scores
 from insightface_cb.evaluation.discovery import Located
 from insightface_cb.evaluation.feature_cache import cached_features
 from insightface_cb.faces import detection
+from insightface_cb.faces.alignment import ALIGNMENT_VERSION
 from insightface_cb.models.embedder import Concatenated, as_embedder
 from insightface_cb.models.embeddings import Embedder
 from insightface_cb.pipeline.store import Store
@@ -34,6 +35,11 @@ CLASS_WEIGHTS = "class_weights"  # a test that looks at a model's own training s
 _SCORES = "scores.npz"
 
 
+def _key(fingerprint: str, *, needs_alignment: bool) -> str:
+    """Photos give other crops when the alignment changes. What is stored of ready crops stays valid."""
+    return files.digest([fingerprint, ALIGNMENT_VERSION]) if needs_alignment else fingerprint
+
+
 @dataclass(frozen=True)
 class Corpus:
     """Images to sample from. `fetch` makes them first, if they are stand-ins."""
@@ -44,6 +50,12 @@ class Corpus:
     fingerprint: str
     excluded: frozenset[str] = frozenset()
     fetch: Callable[[], object] = lambda: None
+    needs_alignment: bool = False
+    unchecked: tuple[str, ...] = ()  # the test sets with which it may still share people
+
+    @property
+    def key(self) -> str:
+        return _key(self.fingerprint, needs_alignment=self.needs_alignment)
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -74,7 +86,7 @@ class Packed:
 
     def place(self, store: Store) -> Path:
         seed = None if self.subset == Balanced() else self.seed  # everything is everything
-        inputs = [self.corpus.fingerprint, sorted(self.corpus.excluded), key_of(self.subset), seed]
+        inputs = [self.corpus.key, sorted(self.corpus.excluded), key_of(self.subset), seed]
         if self.selection:
             inputs.append(self.selection.key)
         return store.place("packs", *inputs)
@@ -174,6 +186,11 @@ class Test:
     name: str
     fingerprint: str
     located: Located | None = None
+    needs_alignment: bool = False
+
+    @property
+    def key(self) -> str:
+        return _key(self.fingerprint, needs_alignment=self.needs_alignment)
 
 
 @dataclass(frozen=True)
@@ -194,7 +211,7 @@ class Task:
         return all(model.training is None or model.training.small for model in self.models)
 
     def _place(self, test: Test) -> Path:
-        return self.store.place("scores", [model.key for model in self.models], test.name, test.fingerprint)
+        return self.store.place("scores", [model.key for model in self.models], test.name, test.key)
 
     @property
     def unscored(self) -> list[Test]:

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from insightface_cb.data import image_hashes
 from insightface_cb.system import files, outputs
 
 # Raise a step's number when its results change. The keys of the steps after it change with it.
@@ -22,6 +25,15 @@ class Store:
     def cache(self) -> Path:
         """For what can be deleted at any time at no cost but time."""
         return self.root / "cache"
+
+    def hashes(self, key: str, make: Callable[[], np.ndarray]) -> np.ndarray:
+        """The hashes of the crops that `key` names, from the cache or else from `make`."""
+        path = self.cache / f"hashes-{files.digest([image_hashes.VERSION, key])}.npy"
+        with files.locked(path):
+            if not path.exists():
+                with files.atomic_file(path) as file:
+                    np.save(file, make())
+        return np.load(path)
 
     def ensure(self, folder: Path, make: Callable[[Path], object]) -> Path:
         """Have `make` fill an empty folder that then becomes `folder`, unless that exists. One process makes it."""

@@ -29,12 +29,15 @@ def draw_roc(sets: Mapping[str, PairScores], file_format: str) -> bytes:
         axes = figure.add_subplot()
         for at, (name, scores) in enumerate(sets.items()):
             far, tar = roc_points(scores.cosines[scores.same], scores.cosines[~scores.same])
+            label = f"{name}: accuracy {scores.accuracy:.2f}%, EER {scores.eer:.2f}%, {scores.pairs:,} pairs"
+            if scores.leakage.trained_on:
+                label += f"\ntrained on {scores.leakage.trained_on:,} of its images"
             axes.plot(
                 far[far > 0],
                 100 * tar[far > 0],
                 drawstyle="steps-post",
                 linestyle=_LINES[at % len(_LINES)],
-                label=f"{name}: accuracy {scores.accuracy:.2f}%, EER {scores.eer:.2f}%, {scores.pairs:,} pairs",
+                label=label,
             )
         axes.set(xscale="log", xlabel="False accept rate (FAR)", ylabel="True accept rate (TAR, %)", title="ROC")
         axes.set_xlim(right=1)

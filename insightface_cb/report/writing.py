@@ -8,7 +8,7 @@ from typing import cast
 import jinja2
 
 from insightface_cb.errors import UserError
-from insightface_cb.experiments.results import Results
+from insightface_cb.experiments.results import NOT_CHECKED, Results
 from insightface_cb.report import tables
 from insightface_cb.report.figures import draw
 from insightface_cb.system import files, outputs
@@ -55,11 +55,20 @@ def write_results(
         outputs.seal(folder, KIND, names)
 
 
+def _with_caveats(results: Results) -> Results:
+    """Earlier releases said only in a note that overlap was not checked."""
+    if any(NOT_CHECKED in note for note in results["notes"]):
+        for claim in results["claims"]:
+            if "overlap_not_checked" not in claim:
+                claim["verdict"] += f"; {NOT_CHECKED}"
+    return results
+
+
 def read_results(folders: Sequence[Path]) -> list[Results]:
     paths = sorted(
         {path for folder in folders for pattern in (RESULTS, f"*/{RESULTS}") for path in folder.glob(pattern)}
     )
-    found = [cast(Results, record) for path in paths if (record := files.read_record(path, KIND))]
+    found = [_with_caveats(cast(Results, record)) for path in paths if (record := files.read_record(path, KIND))]
     if not found:
         raise UserError(
             f"{', '.join(map(str, folders))} holds no finished table. Run a recipe, or name the folder that it wrote."

@@ -9,7 +9,7 @@ from insightface_cb.formats import images
 
 
 @given(st.integers(0, 2**32), st.integers(0, 30), st.integers(0, 30))
-def test_the_search_finds_what_comparing_every_pair_finds(seed, count, other_count):
+def test_the_search_finds_every_pair_within_six_bits_and_none_past_the_tolerance(seed, count, other_count):
     rng = np.random.default_rng(seed)
     pool = rng.random((8, 128)) < 0.5
 
@@ -23,9 +23,10 @@ def test_the_search_finds_what_comparing_every_pair_finds(seed, count, other_cou
     first, second = variants(count), variants(other_count)
     differences = first[:, None] ^ second
     bits = np.minimum(*(np.unpackbits(each, axis=2).sum(axis=2) for each in (differences, differences ^ _MIRROR)))
-    same = (bits <= TOLERANCE) & first.any(axis=1)[:, None] & second.any(axis=1)
-    in_second, in_first = shared_images(first, second)
-    assert (in_second.tolist(), in_first.tolist()) == (same.any(axis=1).tolist(), same.any(axis=0).tolist())
+    usable = first.any(axis=1)[:, None] & second.any(axis=1)
+    for axis, found in zip((1, 0), shared_images(first, second), strict=True):
+        assert (found >= ((bits <= 6) & usable).any(axis=axis)).all()
+        assert (found <= ((bits <= TOLERANCE) & usable).any(axis=axis)).all()
 
 
 def test_a_copy_is_recognised_and_another_shot_or_a_blank_is_not():

@@ -4,11 +4,12 @@ from pathlib import Path
 import brute_force
 import numpy as np
 import pytest
-from helpers import face, project, rows_of
+from helpers import face, project, rows_of, write_embeddings
 from hypothesis import given
 from hypothesis import strategies as st
 
 from insightface_cb.data import splitting
+from insightface_cb.data.held_out import Population
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.sources import open_source
 from insightface_cb.evaluation.discovery import find_benchmarks
@@ -33,7 +34,7 @@ def named(pairs):
 def test_pairs_are_balanced_and_distinct_and_folds_share_no_one(people, most, seed):
     counts = np.minimum(np.random.default_rng(seed).zipf(1.6, 900), 40)
     manifest = Manifest.from_rows(listing(counts), Path())
-    held = splitting.hold_out(manifest, people, seed)
+    held = Population(manifest).hold_out(people, seed)
     assert len(set(held)) == people
     assert all(counts[int(name[1:])] >= 2 for name in held)
     pairs = named(splitting.make_pairs(manifest, held, seed, most))
@@ -50,7 +51,7 @@ def test_the_choice_depends_on_the_seed_and_not_on_the_order_of_rows(rng):
 
     def pairs(rows, seed):
         manifest = Manifest.from_rows(rows, Path())
-        return named(splitting.make_pairs(manifest, splitting.hold_out(manifest, 40, seed), seed))
+        return named(splitting.make_pairs(manifest, Population(manifest).hold_out(40, seed), seed))
 
     assert pairs(rows, 0) == pairs([rows[at] for at in rng.permutation(len(rows))], 0) != pairs(rows, 1)
 
@@ -125,3 +126,48 @@ def test_the_sources_landmarks_go_with_the_split(corpus, cli, onnx_model):
     Path("photos").rename("moved")
     assert "--images" in cli.fails("verify", "mine", "--model", onnx_model)
     assert cli("verify", "mine", "--model", onnx_model, "--images", "moved")["pairs"] > 0
+
+
+def sides(folder):
+    return [{row["identity"] for row in rows_of(f"{folder}/{name}.csv")} for name in ("train", "test")]
+
+
+@pytest.fixture
+def audited(corpus, rng):
+    """Embeddings in which each person's last photo is a hard one, and p3 to p6 are two people."""
+    manifest = open_source(corpus)
+    centres = dict(zip(manifest.names, rng.standard_normal((30, 128)), strict=True))
+    centres |= {"1 Fan": centres["#1 Fan"], "p4": centres["p3"], "p6": centres["p5"]}
+    rows = [(name.lstrip("#"), str(corpus / path)) for name, path in manifest.rows()]
+    rows += [(name, path.replace("0.jpg", f"{extra}.jpg")) for name, path in rows if "0.jpg" in path for extra in "456"]
+    features = [rng.standard_normal(128) * 0.6 + centres[name] * ("6.jpg" not in path) for name, path in rows]
+    return write_embeddings(Path("vectors"), np.float32(features), *zip(*rows, strict=True))
+
+
+def test_people_are_held_out_as_they_were_before_cleaning_and_duplicates_stay_together(audited, cli):
+    found = cli("audit", audited, "audit")
+    kept = {row["path"] for row in rows_of("audit/kept.csv")}
+    assert len(kept) < found["images"] - 20
+    for seed in range(3):
+        for source, out in ((audited, "before"), ("audit/kept.csv", "after")):
+            cli("split", source, out, "--people", 24, "--seed", seed)
+            assert {"p3", "p4", "p5", "p6"} <= sides(out)[0]
+        assert rows_of("after/test.csv") == rows_of("before/test.csv")
+        assert {row["path"] for row in rows_of("after/train.csv")} <= kept
+    shutil.copy("audit/kept.csv", "kept.csv")
+    assert "would flatter" in cli.fails("split", "kept.csv", "copied", "--people", 20)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_identities_with_one_image_or_one_name_stay_on_one_side(corpus, cli, seed):
+    shutil.copytree(corpus, "photos")
+    Path("photos/=Ann").rename("photos/lee_zoe")
+    twins = [{"lee_zoe", "Lee, Zoë"}]
+    for one, other in np.random.default_rng(seed).permutation(np.arange(3, 30))[:6].reshape(3, 2):
+        pixels = images.decode(Path(f"photos/p{one}/0.jpg").read_bytes())
+        Path(f"photos/p{other}/copy.png").write_bytes(images.encode(pixels, ".png"))
+        twins.append({f"p{one}", f"p{other}"})
+    cli("split", "photos", "mine", "--people", 20, "--seed", seed)
+    train, test = sides("mine")
+    assert all(pair <= train or pair <= test for pair in twins)
+    assert (len(train), len(test)) == (10, 20)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy.optimize import brentq
 from sklearn.metrics import roc_curve
 
+from insightface_cb.evaluation.leakage import Leakage
 from insightface_cb.evaluation.pair_scores import score_pairs
 from insightface_cb.formats import images
 
@@ -16,7 +17,7 @@ from insightface_cb.formats import images
 def test_thresholds_and_rates_equal_scikit_learns_even_on_ties(impostors, gap, decimals, seed):
     rng = np.random.default_rng(seed)
     same = rng.permutation(np.arange(impostors + 40) < 40)
-    scores = score_pairs(2 - 2 * (rng.normal(gap * same, 0.1).round(decimals)), same)
+    scores = score_pairs(2 - 2 * (rng.normal(gap * same, 0.1).round(decimals)), same, Leakage(0, None))
     cosines = scores.cosines
     far, tar, _ = roc_curve(same, cosines, drop_intermediate=False)
     assert list(scores.tar) == [rate for rate in (0.1, 0.01, 0.001) if rate * impostors >= 1]
@@ -30,7 +31,7 @@ def test_thresholds_and_rates_equal_scikit_learns_even_on_ties(impostors, gap, d
 
 def test_a_threshold_lies_halfway_between_separate_kinds():
     same = np.arange(20) % 2 == 0
-    scores = score_pairs(2 - 2 * np.where(same, 0.75, 0.25), same)
+    scores = score_pairs(2 - 2 * np.where(same, 0.75, 0.25), same, Leakage(0, None))
     assert (scores.threshold, scores.eer) == (0.5, 0)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.model_selection import KFold
 
 from insightface_cb.evaluation import ijbc as layout
+from insightface_cb.evaluation.leakage import Leakage
 from insightface_cb.faces.alignment import TEMPLATE
 from insightface_cb.formats.text import read_integers, write_csv
 from insightface_cb.metrics.identification import among_distractors, pair_scores
@@ -51,7 +52,7 @@ def ijbc(args: argparse.Namespace) -> None:
     _write_ijbc(args.scratch / "meta", 469_375, 3531, 19_593, 15_658_489)
     features = mapped(args.scratch / "features.npy", _random(469_375))
     with watched() as seen:
-        layout.Ijbc(args.scratch).evaluate(features).summary()
+        layout.Ijbc(args.scratch).evaluate(features).summary(Leakage(None, None))
     show(
         "IJB-C from its meta files: memory",
         f"{seen['seconds']:.0f} s in all",

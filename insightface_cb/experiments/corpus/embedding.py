@@ -37,7 +37,7 @@ class CorpusEmbeddings:
         if not options.models:
             return None
         model = Model.given(options.spec_of(options.models[0]))
-        key = options.store.place("embeddings", corpus.fingerprint, model.key).name
+        key = options.store.place("embeddings", corpus.key, model.key).name
         return cls(options, corpus, options.store.root / "embeddings" / key, key, model)
 
     def _embed(self, stage: Path) -> None:

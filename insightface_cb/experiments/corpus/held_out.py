@@ -1,15 +1,18 @@
 """People who are kept out of training: one half to choose on, and the other to report on."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from insightface_cb.data import names, splitting
+from insightface_cb.data import splitting
 from insightface_cb.data.crops import Cropper
+from insightface_cb.data.held_out import Population
+from insightface_cb.data.image_hashes import hash_crops
 from insightface_cb.data.manifest import Manifest
-from insightface_cb.data.reader import ImageReader
+from insightface_cb.data.reader import ImageReader, fingerprint
 from insightface_cb.errors import UserError, option
 from insightface_cb.evaluation.discovery import Located
 from insightface_cb.faces import detection
@@ -67,18 +70,31 @@ def _usable_pairs(manifest: Manifest, people: list[str]) -> splitting.Pairs:
 class HeldOut:
     store: Store
     rest: Corpus  # what is left to train on
+    population: Manifest  # has the held-out people's images
     halves: dict[str, list[str]]
+    restored: str | None = None  # a fingerprint of the images that cleaning had taken from the corpus
 
     @classmethod
-    def of(cls, corpus: Corpus, people: int, store: Store) -> "HeldOut":
-        """The same people for every seed, so that all models answer the same pairs."""
-        held = splitting.hold_out(corpus.manifest, _how_many(corpus, people), exclude=corpus.excluded)
-        first, second = splitting.halves(corpus.manifest, held)
-        spellings = names.matching(corpus.manifest.names, held)
-        return cls(store, replace(corpus, excluded=corpus.excluded | spellings), {CHOOSING: first, REPORTING: second})
+    def of(cls, corpus: Corpus, people: int, store: Store, hashes: Callable[[], np.ndarray] | None = None) -> "HeldOut":
+        """The same people for every seed, so that all models answer the same pairs. `hashes` gives the corpus's."""
+        population = Population.before_cleaning(corpus.manifest, corpus.path)
+        everyone = population.manifest
+        restored = everyone.take(np.arange(len(corpus.manifest), len(everyone)))
+
+        def every_hash() -> np.ndarray:
+            assert hashes
+            return np.concatenate([hashes(), hash_crops(restored, detection.detect)])
+
+        count = _how_many(corpus, people)
+        held = population.hold_out(count, 0, corpus.excluded, every_hash if hashes and len(restored) else hashes)
+        first, second = splitting.halves(everyone, held)
+        rest = replace(corpus, excluded=corpus.excluded.union(held))
+        halves = {CHOOSING: first, REPORTING: second}
+        return cls(store, rest, everyone, halves, fingerprint(restored) if len(restored) else None)
 
     def _fingerprint(self, half: str) -> str:
-        return self.store.place("held-out", self.rest.fingerprint, self.halves[half]).name
+        corpus = digest([self.rest.key, self.restored]) if self.restored else self.rest.key
+        return self.store.place("held-out", corpus, self.halves[half]).name
 
     def _place(self, half: str) -> Path:
         """The lists say where the images are, so a corpus that has moved gets new ones."""
@@ -89,7 +105,7 @@ class HeldOut:
 
     def _write(self, half: str, stage: Path) -> None:
         self.rest.fetch()
-        splitting.write_pairs(stage, _usable_pairs(self.rest.manifest, self.halves[half]))
+        splitting.write_pairs(stage, _usable_pairs(self.population, self.halves[half]))
 
     def ensure(self, half: str) -> Path:
         return self.store.ensure(self._place(half), partial(self._write, half))

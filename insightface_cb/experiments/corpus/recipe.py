@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -131,8 +132,9 @@ class CorpusRecipe(Recipe):
         inputs = Inputs(options, stand_in=options.corpus is None)
         added = inputs.benchmarks.every_pair_set()
         tests = inputs.benchmarks.tests(list(added))
-        corpus = inputs.corpus(CORPUS, options.corpus, added) if options.corpus else stand_in_corpus(options.store)
-        held_out = HeldOut.of(corpus, settings.people, options.store)
+        corpus = inputs.corpus(CORPUS, options.corpus, tests) if options.corpus else stand_in_corpus(options.store)
+        hashes = partial(inputs.hashes, corpus) if options.corpus and not options.starts_afresh else None
+        held_out = HeldOut.of(corpus, settings.people, options.store, hashes)
         rows = candidates(held_out.rest, settings.images, settings.depths, inputs.notes)
         embeddings = CorpusEmbeddings.of(options, held_out.rest)
         study = _Study(inputs, settings, held_out, [*held_out.tests(), *tests], embeddings)

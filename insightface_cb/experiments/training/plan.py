@@ -1,17 +1,21 @@
 """The tasks behind a table of trained models."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from insightface_cb.evaluation import Scores
+from insightface_cb.evaluation.leakage import Leakage
 from insightface_cb.experiments.executing import runner
 from insightface_cb.experiments.inputs import Inputs
 from insightface_cb.experiments.recipe import Plan, Step
 from insightface_cb.experiments.tabulating import Row
 from insightface_cb.experiments.training.cost import estimate
+from insightface_cb.models.checkpoints import model_files
 from insightface_cb.pipeline.steps import CLASS_WEIGHTS, Model, Packed, Task, Test
 from insightface_cb.specs import Training
+from insightface_cb.training import history
 
 
 def _row_label(row: Row) -> str:
@@ -44,7 +48,8 @@ class Work:
         """A row, with the trainings of each seed. It has none if its data is missing."""
         store = self.inputs.options.store
         tests = (*self.tests, Test(CLASS_WEIGHTS, "")) if self.centres else tuple(self.tests)
-        self.rows.append(row)
+        unchecked = {test for trainings in by_seed for packed, _ in trainings for test in packed.corpus.unchecked}
+        self.rows.append(replace(row, unchecked=sorted(unchecked)))
         for seed, trainings in enumerate(by_seed):
             label = f"{_row_label(row)}, seed {seed}" if len(by_seed) > 1 else _row_label(row)
             models = []
@@ -63,12 +68,34 @@ class Work:
             model = Model.baseline(options.store, network)
             self._add_aside(model, model.label)
         for name in options.models:
-            self._add_aside(Model.given(options.spec_of(name)), f"given: {_given_label(name)}")
+            label = f"given: {_given_label(name)}"
+            model = Model.given(options.spec_of(name))
+            self._add_aside(model, label, self._trained_on(name, label))
 
-    def _add_aside(self, model: Model, label: str) -> None:
-        first_label = next(iter(self.rows[0].labels))
-        self.rows.append(Row(key=model.key, labels={first_label: label}, aside=True, given=not model.untrained))
-        self.tasks[model.key] = [Task(self.inputs.options.store, (model,), tuple(self.tests))]
+    def _trained_on(self, model: str, label: str) -> list[str]:
+        """The test sets that have training images of a user's model."""
+        if self.inputs.options.dry_run:
+            return []
+        seen = history.of_model(model_files(model))
+        if seen.gap:
+            self.inputs.notes.append(f"{label} may have been trained on test images: {seen.gap}.")
+        names = []
+        for test in self.tests:
+            leakage = Leakage.of(seen, partial(self.inputs.benchmarks.hashes, test))
+            if leakage.trained_on:
+                names.append(test.name)
+                self.inputs.notes.append(
+                    f"{label} was trained on {leakage.trained_on:,} images of {test.name}, and is not scored on it."
+                )
+        return names
+
+    def _add_aside(self, model: Model, label: str, trained_on: Sequence[str] = ()) -> None:
+        labels = {next(iter(self.rows[0].labels)): label}
+        self.rows.append(
+            Row(key=model.key, labels=labels, aside=True, given=not model.untrained, trained_on=trained_on)
+        )
+        tests = tuple(test for test in self.tests if test.name not in trained_on)
+        self.tasks[model.key] = [Task(self.inputs.options.store, (model,), tests)]
 
     def every_task(self) -> list[Task]:
         return [task for each in self.tasks.values() for task in each]

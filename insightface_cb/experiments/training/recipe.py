@@ -92,7 +92,7 @@ class TrainingRecipe(Recipe):
         rows, claims = self.design(settings)
         tests, added = self._tests(inputs)
         roles = dict.fromkeys(experiment.role for row in rows for experiment in row.experiments)
-        corpora = {role: inputs.corpus(role, path, [test.name for test in tests]) for role, path in paths.items()}
+        corpora = {role: inputs.corpus(role, path, tests) for role, path in paths.items()}
         supply = Supply(inputs, corpora or dict.fromkeys(roles, stand_in_corpus(options.store)))
         supply.check(self.design, settings)
         for role in roles:
