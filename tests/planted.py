@@ -2,7 +2,7 @@
 
 from insightface_cb.experiments import options
 from insightface_cb.experiments.corpus import recipe as corpus_recipe
-from insightface_cb.experiments.training import cost, plan
+from insightface_cb.experiments.training import cost, work
 from insightface_cb.pipeline.steps import Task
 
 
@@ -13,7 +13,7 @@ def plant(monkeypatch, scores_of):
     def runner(tasks, _):
         return lambda packs: handed.extend(tasks)
 
-    for module in (plan, corpus_recipe):
+    for module in (work, corpus_recipe):
         monkeypatch.setattr(module, "runner", runner)
     for module in (options, cost):
         monkeypatch.setattr(module, "choose_engine", lambda engine, devices: (engine or "mxnet", ["cpu"]))

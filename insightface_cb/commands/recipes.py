@@ -95,20 +95,20 @@ def run_recipe(
 
     from insightface_cb.experiments.options import Options
     from insightface_cb.experiments.recipe import Plan, load_recipe
-    from insightface_cb.experiments.tabulating import read_paper
+    from insightface_cb.experiments.tables import read_paper
     from insightface_cb.pipeline.store import Store
-    from insightface_cb.report import writing
+    from insightface_cb.report import results_folder
 
     command = command or _as_call(recipe, {"out": out, "store": store, **options})
     _, loaded = load_recipe(str(folder))
     run = Options.of(options, Store(as_path(store).resolve()), as_path(out) if out else Path("results") / folder.name)
     beside = [run.store.root]
-    writing.check_folder(run.out, [figure.name for figure in loaded.figures], loaded.attached, beside)
+    results_folder.check_folder(run.out, [figure.name for figure in loaded.figures], loaded.attached, beside)
     outcome = loaded.run(run, read_paper(folder / "paper.csv"))
     if isinstance(outcome, Plan):
         return outcome
     results = loaded.results(folder.name, outcome, command)
-    writing.write_results(results, run.out, beside, outcome.attached)
+    results_folder.write_results(results, run.out, beside, outcome.attached)
     return RecipeRun(run.out, results)
 
 
@@ -148,12 +148,12 @@ def write_report(
     out: Annotated[AnyPath | None, Option("default: report.html in the first folder", PATH, "FILE")] = None,
 ) -> Report:
     """One self-contained HTML page of the finished recipes in or just below `folders`."""
-    from insightface_cb.report import writing
+    from insightface_cb.report import results_folder
 
     paths = list(map(as_path, listed(folders)))
-    every = writing.read_results(paths)
+    every = results_folder.read_results(paths)
     page = as_path(out) if out else paths[0] / "report.html"
-    writing.write_page(every, page)
+    results_folder.write_page(every, page)
     return Report(page, [results["recipe"] for results in every])
 
 

@@ -147,8 +147,7 @@ def verify(
 ) -> "VerifyResult":
     """Score `model`, or its stored `embeddings`, on pairs of images."""
     from insightface_cb.evaluation.discovery import find_pair_sets
-    from insightface_cb.evaluation.groups import read_groups
-    from insightface_cb.evaluation.pair_scores import VerifyResult, score_pairs
+    from insightface_cb.evaluation.pair_scores import VerifyResult, read_groups, score_pairs
     from insightface_cb.evaluation.pairs import PairSet, measure_with_embeddings, measure_with_model
     from insightface_cb.models.checkpoints import or_its_checkpoint
     from insightface_cb.models.embedder import as_embedder

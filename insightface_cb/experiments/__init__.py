@@ -3,14 +3,14 @@
 from insightface_cb.experiments.claims import Claim, fairness_claims
 from insightface_cb.experiments.columns import PAIR_SETS, RFW
 from insightface_cb.experiments.corpus.recipe import CorpusRecipe
-from insightface_cb.experiments.datasets.recipe import DatasetRecipe, Shape
+from insightface_cb.experiments.datasets import DatasetRecipe, Shape
 from insightface_cb.experiments.gallery.inputs import Input
 from insightface_cb.experiments.gallery.recipe import DET, GalleryRecipe
 from insightface_cb.experiments.gallery.trials import Case, method_cases
 from insightface_cb.experiments.options import Settings
 from insightface_cb.experiments.plots import Curves, Heatmap, Ranking, Scatter, Sheet, Sweep
 from insightface_cb.experiments.subsets import DATASETS, Tail
-from insightface_cb.experiments.tabulating import Layout
+from insightface_cb.experiments.tables import Layout
 from insightface_cb.experiments.training.feasibility import Experiment, Trained
 from insightface_cb.experiments.training.recipe import TrainingRecipe
 from insightface_cb.gallery.splits import Noise

@@ -12,9 +12,8 @@ from insightface_cb.evaluation import Benchmark
 from insightface_cb.evaluation.discovery import Located, find_benchmarks
 from insightface_cb.experiments.columns import COLUMNS, Column, accuracy_on
 from insightface_cb.experiments.options import Options
-from insightface_cb.experiments.stand_ins import generate_stand_in, stand_in_folder
 from insightface_cb.faces import detection
-from insightface_cb.pipeline.steps import Test
+from insightface_cb.pipeline.steps import Test, generate_stand_in, stand_in_folder
 from insightface_cb.standin import sets
 from insightface_cb.system.progress import note
 

@@ -1,10 +1,11 @@
-"""A paper's claims as data, and a verdict on each."""
+"""A paper's claims as data, a verdict on each, and the untrained baselines that a verdict needs."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from insightface_cb.experiments.columns import COLUMNS, RFW
 from insightface_cb.experiments.results import NOT_CHECKED, Verdict
-from insightface_cb.experiments.tabulating import Finished
+from insightface_cb.experiments.tables import Finished
 from insightface_cb.metrics.intervals import Interval, by_seed, paired
 
 NO_VERDICT_ON_STAND_INS = "no verdict (stand-in)"
@@ -83,3 +84,37 @@ def judge(claim: Claim, finished: Finished, *, repeats: str, withheld: str | Non
         verdict["overlap_not_checked"] = unchecked
         verdict["verdict"] += f"; {NOT_CHECKED} with {', '.join(unchecked)}"
     return verdict
+
+
+NO_VERDICT_BELOW_BASELINE = "no verdict (not above the untrained baseline)"
+
+
+@dataclass(frozen=True)
+class Baselines:
+    finished: Finished
+    untrained: Mapping[str, Sequence[str]]  # by row, the rows of its networks untrained
+    columns: Sequence[str]  # of the recipe's tables
+
+    def _fails_in(self, row: str, column: str) -> bool:
+        value = self.finished.value(row, column)
+        baselines = [self.finished.value(key, column) for key in self.untrained.get(row, ())]
+        return value is not None and any(baseline is not None and value <= baseline for baseline in baselines)
+
+    def _accuracies(self, column: str | None = None) -> list[str]:
+        """The accuracies that a column rests on. One with no test set, such as the loss, rests on them all."""
+        every = [key for key in self.columns if self.finished.column(key).accuracy]
+        if column == "avg":
+            return ["avg", *self.finished.present()]
+        if column is None or not self.finished.column(column).tests:
+            return every
+        return [column] if self.finished.column(column).accuracy else list(self.finished.column(column).tests)
+
+    def undermine(self, claim: Claim) -> bool:
+        columns = self._accuracies(claim.column)
+        return any(self._fails_in(row, column) for row in (claim.higher, claim.lower) for column in columns)
+
+    def notes(self) -> list[str]:
+        failing = [row for row in self.untrained if any(self._fails_in(row, key) for key in self._accuracies())]
+        if not failing:
+            return []
+        return [f"Rows that do not beat their untrained network on every test set: {len(failing)}. Try more epochs."]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from insightface_cb.experiments.results import Figure, Panel, Series
-from insightface_cb.experiments.tabulating import Finished, Row
+from insightface_cb.experiments.tables import Finished, Row
 
 
 @dataclass(frozen=True)

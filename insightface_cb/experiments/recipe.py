@@ -12,7 +12,7 @@ from insightface_cb.errors import UserError
 from insightface_cb.experiments.options import Options
 from insightface_cb.experiments.plots import Plot
 from insightface_cb.experiments.results import Advice, Results, Verdict
-from insightface_cb.experiments.tabulating import Finished, Layout, Paper
+from insightface_cb.experiments.tables import Finished, Layout, Paper
 from insightface_cb.pipeline.recipe_files import recipe_folder
 from insightface_cb.version import __version__
 

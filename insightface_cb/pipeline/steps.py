@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
+from insightface_cb import standin
 from insightface_cb.data.diversity import Diverse
 from insightface_cb.data.manifest import Manifest, read_manifest
 from insightface_cb.data.packing import holds_crops, pack_subset
@@ -25,6 +26,7 @@ from insightface_cb.models.embedder import Concatenated, as_embedder
 from insightface_cb.models.embeddings import Embedder
 from insightface_cb.pipeline.store import Store
 from insightface_cb.specs import Balanced, ModelSpec, Subset, Training, key_of
+from insightface_cb.standin import sets
 from insightface_cb.system import files
 from insightface_cb.system.devices import CPU
 from insightface_cb.system.progress import note
@@ -260,3 +262,22 @@ def _loss_scores(folder: Path) -> Scores:
     result = runs.result(folder)
     assert result
     return {"loss": np.array([result.loss]), "curve:loss": np.array([part.mean(axis=0) for part in parts])}
+
+
+def stand_in_folder(store: Store, name: str) -> Path:
+    """Where a stand-in set is, once `generate_stand_in` has made it."""
+    return store.place("stand-in", standin.VERSION, name)
+
+
+def generate_stand_in(store: Store, name: str) -> Path:
+    def make(stage: Path) -> None:
+        note(f"generating the stand-in {name}")
+        sets.write(name, stage)
+
+    return store.ensure(stand_in_folder(store, name), make)
+
+
+def stand_in_corpus(store: Store) -> Corpus:
+    place = stand_in_folder(store, sets.CORPUS)
+    manifest = replace(sets.corpus_manifest(), root=place)
+    return Corpus("stand-in corpus", place, manifest, place.name, fetch=partial(generate_stand_in, store, sets.CORPUS))

@@ -6,7 +6,7 @@ import pytest
 from helpers import clustered_people, rows_of, write_bin, write_embeddings
 
 from insightface_cb.experiments.recipe import load_recipe
-from insightface_cb.experiments.tabulating import read_paper
+from insightface_cb.experiments.tables import read_paper
 from insightface_cb.pipeline.recipe_files import recipe_folders
 from insightface_cb.standin import sets
 

@@ -10,7 +10,7 @@ from helpers import ROOT, face, rows_of, write_embeddings
 from planted import plant
 
 from insightface_cb.data.sources import open_source
-from insightface_cb.experiments.training.plan import Work
+from insightface_cb.experiments.training.work import Work
 from insightface_cb.formats import images
 
 RUN = ("run", "your_corpus", "--network", "tiny", "--images", 60, "--epochs", 2, "--batch-size", 8)

@@ -7,8 +7,8 @@ import pytest
 from helpers import rows_of
 
 from insightface_cb.experiments.claims import Claim, judge
-from insightface_cb.experiments.tabulating import Finished, Layout, Row
-from insightface_cb.report.writing import write_results
+from insightface_cb.experiments.tables import Finished, Layout, Row
+from insightface_cb.report.results_folder import write_results
 
 NASTY = r"=cmd|<script>x</script> $\frac_{1} 50% & [a](b)"
 

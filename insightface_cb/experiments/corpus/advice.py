@@ -8,7 +8,7 @@ from pathlib import Path
 from insightface_cb.experiments.corpus.candidates import Candidate
 from insightface_cb.experiments.corpus.held_out import CHOOSING, REPORTING
 from insightface_cb.experiments.options import Options, Settings
-from insightface_cb.experiments.tabulating import Finished
+from insightface_cb.experiments.tables import Finished
 from insightface_cb.metrics.intervals import paired
 from insightface_cb.specs import Balanced, Training
 

@@ -8,24 +8,26 @@ import numpy as np
 
 from insightface_cb.errors import UserError, option
 from insightface_cb.evaluation import Scores
-from insightface_cb.experiments.claims import NO_VERDICT_ON_STAND_INS, Claim, judge
+from insightface_cb.experiments.claims import (
+    NO_VERDICT_BELOW_BASELINE,
+    NO_VERDICT_ON_STAND_INS,
+    Baselines,
+    Claim,
+    judge,
+)
 from insightface_cb.experiments.corpus.advice import HELD_OUT, LEFT_OUT, Commands, choose, findings
-from insightface_cb.experiments.corpus.candidates import Candidate, candidates, diverse_candidate
-from insightface_cb.experiments.corpus.embedding import CorpusEmbeddings
+from insightface_cb.experiments.corpus.candidates import Candidate, CorpusEmbeddings, candidates, diverse_candidate
 from insightface_cb.experiments.corpus.held_out import CHOOSING, FILES, REPORTING, HeldOut
-from insightface_cb.experiments.executing import runner
 from insightface_cb.experiments.inputs import Inputs, describe
 from insightface_cb.experiments.options import Options, Settings, recipe_option
 from insightface_cb.experiments.recipe import Outcome, Plan, Recipe, Step
 from insightface_cb.experiments.results import Advice, Verdict
-from insightface_cb.experiments.stand_ins import stand_in_corpus
 from insightface_cb.experiments.subsets import CORPUS
-from insightface_cb.experiments.tabulating import Finished, Paper, Row
-from insightface_cb.experiments.training.baselines import NO_VERDICT_BELOW_BASELINE, Baselines
-from insightface_cb.experiments.training.plan import Work
+from insightface_cb.experiments.tables import Finished, Paper, Row
 from insightface_cb.experiments.training.recipe import refuse_unused_margins
+from insightface_cb.experiments.training.work import Work, runner
 from insightface_cb.formats.text import csv_bytes
-from insightface_cb.pipeline.steps import Packed, Test
+from insightface_cb.pipeline.steps import Packed, Test, stand_in_corpus
 
 
 @dataclass(frozen=True)

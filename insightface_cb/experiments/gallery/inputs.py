@@ -10,11 +10,10 @@ from insightface_cb.data.reader import fingerprint
 from insightface_cb.data.sources import open_source
 from insightface_cb.errors import UserError, option
 from insightface_cb.experiments.claims import Claim
-from insightface_cb.experiments.executing import execute
 from insightface_cb.experiments.inputs import short_name
 from insightface_cb.experiments.options import Options, Settings
-from insightface_cb.experiments.stand_ins import generate_stand_in, stand_in_corpus, stand_in_folder
 from insightface_cb.experiments.subsets import resolve, stand_in_for
+from insightface_cb.experiments.training.work import execute
 from insightface_cb.faces import detection
 from insightface_cb.gallery import METHODS
 from insightface_cb.models.embeddings import (
@@ -24,7 +23,7 @@ from insightface_cb.models.embeddings import (
     is_embeddings,
     read_embeddings,
 )
-from insightface_cb.pipeline.steps import Model, Packed, Task
+from insightface_cb.pipeline.steps import Model, Packed, Task, generate_stand_in, stand_in_corpus, stand_in_folder
 from insightface_cb.specs import ManifestOptions, Training
 from insightface_cb.standin import sets
 from insightface_cb.system.devices import inference_device

@@ -14,8 +14,8 @@ from insightface_cb.experiments.gallery.trials import Case, Trials
 from insightface_cb.experiments.options import Options
 from insightface_cb.experiments.plots import Sheet
 from insightface_cb.experiments.recipe import Outcome, Plan, Recipe, Step
-from insightface_cb.experiments.tabulating import Finished
-from insightface_cb.experiments.training.plan import engine_provenance
+from insightface_cb.experiments.tables import Finished
+from insightface_cb.experiments.training.work import engine_provenance
 from insightface_cb.faces import detection
 from insightface_cb.gallery.methods.sampling import Sampling, sample_identities
 from insightface_cb.models.embeddings import Embeddings

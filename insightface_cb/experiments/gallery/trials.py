@@ -10,7 +10,7 @@ import numpy as np
 
 from insightface_cb.evaluation import Scores
 from insightface_cb.experiments.gallery.inputs import Input, Supplied
-from insightface_cb.experiments.tabulating import Row
+from insightface_cb.experiments.tables import Row
 from insightface_cb.gallery.evaluation import CURVE, Trial, halves
 from insightface_cb.gallery.methods.sampling import Sampling
 from insightface_cb.gallery.splits import Noise, split

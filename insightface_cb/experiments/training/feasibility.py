@@ -11,7 +11,7 @@ from insightface_cb.experiments.claims import Claim
 from insightface_cb.experiments.inputs import Inputs, describe
 from insightface_cb.experiments.options import Settings
 from insightface_cb.experiments.subsets import CORPUS, Tail, resolve, stand_in_for
-from insightface_cb.experiments.tabulating import Row
+from insightface_cb.experiments.tables import Row
 from insightface_cb.pipeline.steps import Corpus, Packed
 from insightface_cb.specs import Balanced, Subset, Training
 

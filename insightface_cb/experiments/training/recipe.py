@@ -5,18 +5,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from insightface_cb.errors import UserError, option
-from insightface_cb.experiments.claims import NO_VERDICT_ON_STAND_INS, Claim, judge
+from insightface_cb.experiments.claims import (
+    NO_VERDICT_BELOW_BASELINE,
+    NO_VERDICT_ON_STAND_INS,
+    Baselines,
+    Claim,
+    judge,
+)
 from insightface_cb.experiments.columns import COLUMNS, PAIR_SETS, RFW, Column
 from insightface_cb.experiments.inputs import Inputs, derives_from_ms1m, describe
 from insightface_cb.experiments.options import Options, Settings, recipe_option
 from insightface_cb.experiments.recipe import Outcome, Plan, Recipe
-from insightface_cb.experiments.stand_ins import stand_in_corpus
 from insightface_cb.experiments.subsets import CORPUS, SHAPED
-from insightface_cb.experiments.tabulating import Finished, Layout, Paper
-from insightface_cb.experiments.training.baselines import NO_VERDICT_BELOW_BASELINE, Baselines
+from insightface_cb.experiments.tables import Finished, Layout, Paper
 from insightface_cb.experiments.training.feasibility import Design, Supply, Trained
-from insightface_cb.experiments.training.plan import Work
-from insightface_cb.pipeline.steps import Test
+from insightface_cb.experiments.training.work import Work
+from insightface_cb.pipeline.steps import Test, stand_in_corpus
 from insightface_cb.specs import LOSSES, MARGIN_SETTINGS, Training
 
 

@@ -14,11 +14,10 @@ from insightface_cb.experiments.claims import NO_VERDICT_ON_STAND_INS, Claim, ju
 from insightface_cb.experiments.inputs import Inputs, describe, short_name
 from insightface_cb.experiments.options import Options, Settings
 from insightface_cb.experiments.recipe import Outcome, Plan, Recipe
-from insightface_cb.experiments.stand_ins import stand_in_corpus
 from insightface_cb.experiments.subsets import CBFACE_DEPTH, CORPUS, SHAPED, Tail, resolve, stand_in_for
-from insightface_cb.experiments.tabulating import Finished, Paper, Row
+from insightface_cb.experiments.tables import Finished, Paper, Row
 from insightface_cb.faces import detection
-from insightface_cb.pipeline.steps import Corpus
+from insightface_cb.pipeline.steps import Corpus, stand_in_corpus
 from insightface_cb.specs import Balanced
 
 

@@ -1,1 +1,0 @@
-"""Runs the recipes that describe data sets."""
