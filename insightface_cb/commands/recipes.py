@@ -23,7 +23,7 @@ from insightface_cb.system.progress import note
 
 if TYPE_CHECKING:
     from insightface_cb.experiments.recipe import Plan
-    from insightface_cb.experiments.results import Advice, Results, Table, Verdict
+    from insightface_cb.experiments.results import Advice, Results, Table
 
 _CHOICES = fields_of(RecipeSizes) + tuple(one for one in fields_of(Training) if one.name in RECIPE_SETTINGS)
 
@@ -93,7 +93,7 @@ def run_recipe(
     """
     folder = recipe_folder(os.fspath(recipe))  # a wrong name need not wait for the imports
 
-    from insightface_cb.experiments.options import Options
+    from insightface_cb.experiments.options import RunOptions
     from insightface_cb.experiments.recipe import Plan, load_recipe
     from insightface_cb.experiments.tables import read_paper
     from insightface_cb.pipeline.store import Store
@@ -101,7 +101,9 @@ def run_recipe(
 
     command = command or _as_call(recipe, {"out": out, "store": store, **options})
     _, loaded = load_recipe(str(folder))
-    run = Options.of(options, Store(as_path(store).resolve()), as_path(out) if out else Path("results") / folder.name)
+    run = RunOptions.of(
+        options, Store(as_path(store).resolve()), as_path(out) if out else Path("results") / folder.name
+    )
     beside = [run.store.root]
     results_folder.check_folder(run.out, [figure.name for figure in loaded.figures], loaded.attached, beside)
     outcome = loaded.run(run, read_paper(folder / "paper.csv"))

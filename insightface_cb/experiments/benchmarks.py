@@ -11,7 +11,7 @@ from insightface_cb.errors import UserError, option
 from insightface_cb.evaluation import Benchmark
 from insightface_cb.evaluation.discovery import Located, find_benchmarks
 from insightface_cb.experiments.columns import COLUMNS, Column, accuracy_on
-from insightface_cb.experiments.options import Options
+from insightface_cb.experiments.options import RunOptions
 from insightface_cb.faces import detection
 from insightface_cb.pipeline.steps import Test, generate_stand_in, stand_in_folder
 from insightface_cb.standin import sets
@@ -22,7 +22,7 @@ from insightface_cb.system.progress import note
 class Benchmarks:
     """Finds the test sets, and adds to `notes` what the table must say about them."""
 
-    options: Options
+    options: RunOptions
     notes: list[str]
 
     @cached_property

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from insightface_cb.experiments.columns import COLUMNS, RFW
-from insightface_cb.experiments.results import NOT_CHECKED, Verdict
+from insightface_cb.experiments.results import NOT_CHECKED, JudgedClaim
 from insightface_cb.experiments.tables import Finished
 from insightface_cb.metrics.intervals import Interval, by_seed, paired
 
@@ -50,12 +50,12 @@ def _covered(interval: Interval, repeats: str) -> str:
     return " and ".join(covered) or "none"
 
 
-def judge(claim: Claim, finished: Finished, *, repeats: str, withheld: str | None = None) -> Verdict:
+def judge(claim: Claim, finished: Finished, *, repeats: str, withheld: str | None = None) -> JudgedClaim:
     """`repeats` says what the seeds are: "trainings", "splits", or "" for counts, which are exact.
 
     `withheld` takes the verdict's place.
     """
-    verdict: Verdict = {
+    verdict: JudgedClaim = {
         "claim": _text(claim, finished),
         "verdict": withheld or "not resolved (not measured)",
         "difference": None,

@@ -12,7 +12,7 @@ from insightface_cb.data.sources import open_source
 from insightface_cb.evaluation import Scores
 from insightface_cb.experiments.claims import NO_VERDICT_ON_STAND_INS, Claim, judge
 from insightface_cb.experiments.inputs import Inputs, describe, short_name
-from insightface_cb.experiments.options import Options, Settings
+from insightface_cb.experiments.options import RunOptions, Settings
 from insightface_cb.experiments.recipe import Outcome, Plan, Recipe
 from insightface_cb.experiments.subsets import CBFACE_DEPTH, CORPUS, SHAPED, Tail, resolve, stand_in_for
 from insightface_cb.experiments.tables import Finished, Paper, Row
@@ -77,7 +77,7 @@ class DatasetRecipe(Recipe):
     paper: Settings
     design: Callable[[Settings], tuple[Sequence[Shape], Sequence[Claim]]]
 
-    def run(self, options: Options, paper: Paper) -> Outcome | Plan:
+    def run(self, options: RunOptions, paper: Paper) -> Outcome | Plan:
         options.refuse("it only counts images", "embeddings", "models")
         inputs = Inputs(options, stand_in=not (options.corpus or options.datasets))
         settings = (self.paper.for_stand_in() if inputs.stand_in else self.paper).changed(options.choices)

@@ -18,7 +18,7 @@ from insightface_cb.evaluation import needs_alignment
 from insightface_cb.evaluation.leakage import shared_names
 from insightface_cb.evaluation.overlap import without_a_list
 from insightface_cb.experiments.benchmarks import Benchmarks
-from insightface_cb.experiments.options import Options, recipe_option
+from insightface_cb.experiments.options import RunOptions, recipe_option
 from insightface_cb.experiments.results import NOT_CHECKED
 from insightface_cb.faces import detection
 from insightface_cb.pipeline.steps import Corpus, Test
@@ -49,7 +49,7 @@ def derives_from_ms1m(role: str, corpus: Corpus) -> bool:
 class Inputs:
     """Opens what the options name, and gathers in `notes` what the table must say about it."""
 
-    options: Options
+    options: RunOptions
     stand_in: bool
     notes: list[str] = field(default_factory=list)
     as_published: bool = True  # whether every public data set so far has its published size

@@ -132,7 +132,7 @@ class Settings(_TrainingChoices):
 
 
 @dataclass(frozen=True)
-class Options(RecipeOptions):
+class RunOptions(RecipeOptions):
     """All that a user chose for one run of a recipe."""
 
     store: Store
@@ -141,7 +141,7 @@ class Options(RecipeOptions):
     reading: ManifestOptions = field(default_factory=ManifestOptions)
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], store: Store, out: Path) -> "Options":
+    def of(cls, given: Mapping[str, Any], store: Store, out: Path) -> "RunOptions":
         """`given` are the checked options of `run_recipe`."""
         reading = taken(ManifestOptions, given)
         choices = {name: value for name, value in given.items() if name not in _FLAGS and name not in reading}

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import ClassVar
 
 from insightface_cb.errors import UserError
-from insightface_cb.experiments.options import Options
+from insightface_cb.experiments.options import RunOptions
 from insightface_cb.experiments.plots import Plot
-from insightface_cb.experiments.results import Advice, Results, Verdict
+from insightface_cb.experiments.results import Advice, JudgedClaim, Results
 from insightface_cb.experiments.tables import Finished, Layout, Paper
 from insightface_cb.pipeline.recipe_files import recipe_folder
 from insightface_cb.version import __version__
@@ -26,7 +26,7 @@ class Outcome:
     data: str
     notes: list[str]
     differences: list[str]
-    claims: list[Verdict]
+    claims: list[JudgedClaim]
     provenance: dict[str, str] = field(default_factory=dict)
     tables: Sequence[Layout] = ()  # in place of the recipe's
     advice: Advice | None = None
@@ -66,7 +66,7 @@ class Recipe:
     notes: Sequence[str] = ()
     attached: ClassVar[Sequence[str]] = ()  # the further files that it may write
 
-    def run(self, options: Options, paper: Paper) -> Outcome | Plan:
+    def run(self, options: RunOptions, paper: Paper) -> Outcome | Plan:
         raise NotImplementedError
 
     def results(self, name: str, outcome: Outcome, command: str) -> Results:

@@ -33,7 +33,7 @@ class Table(TypedDict):
     rows: list[TableRow]
 
 
-class Verdict(TypedDict):
+class JudgedClaim(TypedDict):
     claim: str
     verdict: str
     difference: float | None  # in the claim's favour when positive
@@ -87,6 +87,6 @@ class Results(_Optional):
     notes: list[str]
     differences: list[str]  # from the paper's settings
     tables: list[Table]
-    claims: list[Verdict]
+    claims: list[JudgedClaim]
     figures: list[Figure]
     provenance: dict[str, str]

@@ -74,13 +74,13 @@ class Selection:
 
 
 @dataclass(frozen=True)
-class Size:
+class PackSize:
     identities: int
     images: int
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackStep:
     corpus: Corpus
     subset: Subset
     seed: int
@@ -93,12 +93,12 @@ class Packed:
             inputs.append(self.selection.key)
         return store.place("packs", *inputs)
 
-    def size(self, store: Store) -> Size:
+    def size(self, store: Store) -> PackSize:
         """As packed, or else as planned: images that turn out to be unusable can change it a little."""
         if meta := files.read_record(self.place(store) / "meta.json", "pack"):
-            return Size(len(meta["names"]), meta["images"])
+            return PackSize(len(meta["names"]), meta["images"])
         quotas = quotas_of(self.corpus.manifest.names, self.corpus.counts, self.subset, self.seed)
-        return Size(int(np.count_nonzero(quotas)), int(quotas.sum()))
+        return PackSize(int(np.count_nonzero(quotas)), int(quotas.sum()))
 
     def failures(self, store: Store) -> int:
         """How many images packing could not use."""
@@ -143,7 +143,7 @@ class Model:
     spec: ModelSpec | None = None  # of a given model
 
     @classmethod
-    def trained(cls, store: Store, label: str, packed: Packed, training: Training) -> "Model":
+    def trained(cls, store: Store, label: str, packed: PackStep, training: Training) -> "Model":
         place = store.place("models", packed.place(store).name, key_of(training))
         return cls(place.name, label, place, training)
 

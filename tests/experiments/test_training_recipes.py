@@ -14,7 +14,7 @@ from insightface_cb import specs
 from insightface_cb.commands.recipes import list_recipes, run_recipe
 from insightface_cb.errors import UserError
 from insightface_cb.experiments import RFW, Settings
-from insightface_cb.experiments.options import Options
+from insightface_cb.experiments.options import RunOptions
 from insightface_cb.experiments.recipe import load_recipe
 from insightface_cb.experiments.training import cost
 from insightface_cb.pipeline.steps import Model, Task
@@ -167,7 +167,7 @@ def test_a_dry_run_counts_images_hours_and_excluded_people(crops, cli, handed):
 def test_a_million_classes_are_estimated_from_fewer(handed, monkeypatch):
     timed = []
     monkeypatch.setattr(cost, "seconds_per_step", lambda _, classes, __: timed.append(classes) or 2 + classes / 1e5)
-    found = cost.estimate({"model": (Training(steps=3600), 1_000_000)}, Options(Store(Path("store"))))
+    found = cost.estimate({"model": (Training(steps=3600), 1_000_000)}, RunOptions(Store(Path("store"))))
     assert found.hours == {"model": pytest.approx(12)}
     assert max(timed) <= 50_000
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from insightface_cb.experiments.corpus.candidates import Candidate
+from insightface_cb.experiments.corpus.candidates import CandidateSet
 from insightface_cb.experiments.corpus.held_out import CHOOSING, REPORTING
-from insightface_cb.experiments.options import Options, Settings
+from insightface_cb.experiments.options import RunOptions, Settings
 from insightface_cb.experiments.tables import Finished
 from insightface_cb.metrics.intervals import paired
 from insightface_cb.specs import Balanced, Training
@@ -38,12 +38,14 @@ def _lead(finished: Finished, first: str, second: str) -> Lead:
     return Lead(interval.estimate, interval.low, interval.high)
 
 
-def choose(finished: Finished, candidates: Sequence[Candidate]) -> Candidate:
+def choose(finished: Finished, candidates: Sequence[CandidateSet]) -> CandidateSet:
     """The best on the choosing half, and the first of equals. The reporting half plays no part."""
     return max(candidates, key=lambda candidate: finished.value(candidate.name, CHOOSING) or 0)
 
 
-def _against_baseline(finished: Finished, candidates: Sequence[Candidate], choice: Candidate, baseline: str) -> str:
+def _against_baseline(
+    finished: Finished, candidates: Sequence[CandidateSet], choice: CandidateSet, baseline: str
+) -> str:
     leads = {candidate.name: _lead(finished, candidate.name, baseline) for candidate in candidates}
     doubtful = [name for name, lead in leads.items() if lead.low <= 0]
     if choice.name in doubtful:
@@ -57,7 +59,7 @@ def _against_baseline(finished: Finished, candidates: Sequence[Candidate], choic
     return f"Every row is clearly above the untrained network. The closest is {weakest}, at {leads[weakest]}."
 
 
-def _against_others(finished: Finished, candidates: Sequence[Candidate], choice: Candidate) -> list[str]:
+def _against_others(finished: Finished, candidates: Sequence[CandidateSet], choice: CandidateSet) -> list[str]:
     leads = {other.name: _lead(finished, choice.name, other.name) for other in candidates if other != choice}
     groups = {
         "On the reporting half it beats": [name for name, lead in leads.items() if lead.low > 0],
@@ -75,7 +77,7 @@ def _against_others(finished: Finished, candidates: Sequence[Candidate], choice:
     return lines
 
 
-def findings(finished: Finished, candidates: Sequence[Candidate], choice: Candidate, baseline: str) -> list[str]:
+def findings(finished: Finished, candidates: Sequence[CandidateSet], choice: CandidateSet, baseline: str) -> list[str]:
     """`baseline` is the row of the untrained network."""
     lines = [f"Choice: {choice.name}, the best on the choosing half."]
     if choice.whole:
@@ -103,12 +105,12 @@ def _command(*words: str, **options: object) -> str:
 class Commands:
     """The lines for a shell that repeat a candidate's first seed."""
 
-    options: Options
+    options: RunOptions
     corpus: Path
     settings: Settings
     embeddings: Path | None
 
-    def pack(self, candidate: Candidate, folder: str = "pack") -> str:
+    def pack(self, candidate: CandidateSet, folder: str = "pack") -> str:
         subset = candidate.subset
         shape: dict[str, object] = {} if candidate.whole else {"images": self.settings.images}
         shape |= {"depth": subset.depth} if isinstance(subset, Balanced) else {"max_depth": subset.max_depth}
@@ -118,7 +120,7 @@ class Commands:
         shape |= {**self.options.reading, "exclude": _path(out / LEFT_OUT)}
         return _command("pack", _path(self.corpus), _path(out / folder), **shape)
 
-    def train_and_verify(self, candidate: Candidate, training: Training) -> list[str]:
+    def train_and_verify(self, candidate: CandidateSet, training: Training) -> list[str]:
         pack, model, held_out = (_path(self.options.out / name) for name in ("pack", "model", HELD_OUT))
         chosen = self.settings.chosen
         if training.engine == Training.engine:

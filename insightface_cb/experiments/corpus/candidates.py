@@ -10,7 +10,7 @@ import numpy as np
 from insightface_cb.data.diversity import Diverse
 from insightface_cb.data.sampling import Shortage, breadth_for, check_supply, smallest_cap
 from insightface_cb.errors import UserError, option
-from insightface_cb.experiments.options import Options, recipe_option
+from insightface_cb.experiments.options import RunOptions, recipe_option
 from insightface_cb.faces import detection
 from insightface_cb.gallery.selection import diverse_selection
 from insightface_cb.models.embeddings import embed_source, embeddings_fingerprint
@@ -23,7 +23,7 @@ _MOST_SHAPES = 4
 
 
 @dataclass(frozen=True)
-class Candidate:
+class CandidateSet:
     name: str
     subset: Balanced | RandomImages
     sampler: str = "image"
@@ -34,8 +34,8 @@ class Candidate:
         return self.subset == Balanced()
 
 
-def _balanced(images: int, depth: int) -> Candidate:
-    return Candidate(f"Balanced, depth {depth}", Balanced(breadth_for(images, depth), depth))
+def _balanced(images: int, depth: int) -> CandidateSet:
+    return CandidateSet(f"Balanced, depth {depth}", Balanced(breadth_for(images, depth), depth))
 
 
 def _can_supply(counts: np.ndarray, images: int, depth: int) -> bool:
@@ -62,7 +62,7 @@ def _depths(corpus: Corpus, images: int, wanted: Sequence[int]) -> list[int]:
     return sorted({int(possible[np.abs(np.log(possible / target)).argmin()]) for target in targets})
 
 
-def candidates(corpus: Corpus, images: int, depths: Sequence[int], notes: list[str]) -> list[Candidate]:
+def candidates(corpus: Corpus, images: int, depths: Sequence[int], notes: list[str]) -> list[CandidateSet]:
     """All but the diverse selection. `notes` gets the reason for any that is left out."""
     available = int(corpus.counts.sum())
     if not 2 <= images < available:
@@ -70,7 +70,7 @@ def candidates(corpus: Corpus, images: int, depths: Sequence[int], notes: list[s
             f"{corpus.name} has {available:,} images left to train on, after {len(corpus.excluded):,} people are held "
             f"out or excluded. Give {option('images')} from 2 to {available - 1:,}: the size of the subsets to compare."
         )
-    found = [Candidate("Random", RandomImages(images))]
+    found = [CandidateSet("Random", RandomImages(images))]
     found += [_balanced(images, depth) for depth in _depths(corpus, images, depths)]
     if len(found) == 1:
         notes.append(
@@ -78,13 +78,17 @@ def candidates(corpus: Corpus, images: int, depths: Sequence[int], notes: list[s
         )
     cap = max(2, smallest_cap(corpus.counts, images))  # one image shows nothing of how a face varies
     if cap < corpus.counts.max():
-        found.append(Candidate(f"Capped at {cap}", RandomImages(images, max_depth=cap)))
+        found.append(CandidateSet(f"Capped at {cap}", RandomImages(images, max_depth=cap)))
     else:
         notes.append(f"There is no capped row: a cap that leaves {images:,} images cuts nobody's.")
-    return [*found, Candidate("Whole corpus", Balanced()), Candidate("Even sampler", Balanced(), sampler="identity")]
+    return [
+        *found,
+        CandidateSet("Whole corpus", Balanced()),
+        CandidateSet("Even sampler", Balanced(), sampler="identity"),
+    ]
 
 
-def diverse_candidate(others: Sequence[Candidate], counts: np.ndarray) -> Candidate | None:
+def diverse_candidate(others: Sequence[CandidateSet], counts: np.ndarray) -> CandidateSet | None:
     """The shape of the middle balanced row, or of the next that `counts` can supply once flagged images are gone."""
     balanced = [one for one in others if isinstance(one.subset, Balanced) and not one.whole]
     limited = [one for one in others if isinstance(one.subset, RandomImages)]
@@ -99,14 +103,14 @@ def diverse_candidate(others: Sequence[Candidate], counts: np.ndarray) -> Candid
 
 @dataclass(frozen=True)
 class CorpusEmbeddings:
-    options: Options
+    options: RunOptions
     corpus: Corpus
     folder: Path
     key: str
     model: Model | None = None  # makes the folder
 
     @classmethod
-    def of(cls, options: Options, corpus: Corpus) -> "CorpusEmbeddings | None":
+    def of(cls, options: RunOptions, corpus: Corpus) -> "CorpusEmbeddings | None":
         if len(options.embeddings or options.models) > 1:
             raise UserError(
                 f"The diverse row needs one set of embeddings. Give {option('embeddings')} once, "

@@ -16,18 +16,18 @@ from insightface_cb.experiments.claims import (
     judge,
 )
 from insightface_cb.experiments.corpus.advice import HELD_OUT, LEFT_OUT, Commands, choose, findings
-from insightface_cb.experiments.corpus.candidates import Candidate, CorpusEmbeddings, candidates, diverse_candidate
+from insightface_cb.experiments.corpus.candidates import CandidateSet, CorpusEmbeddings, candidates, diverse_candidate
 from insightface_cb.experiments.corpus.held_out import CHOOSING, FILES, REPORTING, HeldOut
 from insightface_cb.experiments.inputs import Inputs, describe
-from insightface_cb.experiments.options import Options, Settings, recipe_option
+from insightface_cb.experiments.options import RunOptions, Settings, recipe_option
 from insightface_cb.experiments.recipe import Outcome, Plan, Recipe, Step
-from insightface_cb.experiments.results import Advice, Verdict
+from insightface_cb.experiments.results import Advice, JudgedClaim
 from insightface_cb.experiments.subsets import CORPUS
 from insightface_cb.experiments.tables import Finished, Paper, Row
 from insightface_cb.experiments.training.recipe import refuse_unused_margins
 from insightface_cb.experiments.training.work import Work, runner
 from insightface_cb.formats.text import csv_bytes
-from insightface_cb.pipeline.steps import Packed, Test, stand_in_corpus
+from insightface_cb.pipeline.steps import PackStep, Test, stand_in_corpus
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,14 @@ class _Study:
     tests: Sequence[Test]
     embeddings: CorpusEmbeddings | None
 
-    def with_diverse(self, rows: list[Candidate], counts: np.ndarray) -> list[Candidate]:
+    def with_diverse(self, rows: list[CandidateSet], counts: np.ndarray) -> list[CandidateSet]:
         diverse = diverse_candidate(rows, counts)
         if diverse is None:
             self.inputs.notes.append("There is no diverse row: too few images are left once the flagged ones are gone.")
             return rows
         return sorted([*rows, diverse], key=lambda row: row.whole)
 
-    def work(self, rows: Sequence[Candidate]) -> Work:
+    def work(self, rows: Sequence[CandidateSet]) -> Work:
         """Every row gets the steps that the epochs take over the budget, whatever its own size."""
         settings = self.settings
         work = Work(self.inputs, self.tests)
@@ -54,13 +54,13 @@ class _Study:
             by_seed = []
             for seed in work.seeds:
                 training = settings.training(settings.network, None, settings.images, seed, sampler=row.sampler)
-                by_seed.append([(Packed(self.held_out.rest, row.subset, seed, selection), training)])
+                by_seed.append([(PackStep(self.held_out.rest, row.subset, seed, selection), training)])
             work.add(Row(key=row.name, labels={"Training set": row.name}), by_seed)
         refuse_unused_margins(self.inputs.options, work.trainings())
         work.add_asides()
         return work
 
-    def plan(self, rows: list[Candidate]) -> Plan:
+    def plan(self, rows: list[CandidateSet]) -> Plan:
         if not self.embeddings:
             return self.work(rows).plan()
         plan = self.work(self.with_diverse(rows, self.held_out.rest.counts)).plan()
@@ -69,7 +69,7 @@ class _Study:
         embedding = Step(f"embed {describe(self.held_out.rest)}", self.embeddings.folder.exists())
         return replace(plan, steps=[embedding, *plan.steps])
 
-    def advice(self, finished: Finished, work: Work, rows: Sequence[Candidate], choice: Candidate) -> Advice:
+    def advice(self, finished: Finished, work: Work, rows: Sequence[CandidateSet], choice: CandidateSet) -> Advice:
         options = self.inputs.options
         embeddings = self.embeddings.folder if self.embeddings else None
         commands = Commands(options, self.held_out.rest.path, self.settings, embeddings)
@@ -90,7 +90,7 @@ class _Study:
         return contents
 
 
-def _add_sizes(scores: dict[str, list[Scores]], work: Work, rows: Sequence[Candidate]) -> None:
+def _add_sizes(scores: dict[str, list[Scores]], work: Work, rows: Sequence[CandidateSet]) -> None:
     for row in rows:
         for task, of_seed in zip(work.tasks[row.name], scores[row.name], strict=True):
             size = work.packs[task.models[0].key].size(task.store)
@@ -98,7 +98,9 @@ def _add_sizes(scores: dict[str, list[Scores]], work: Work, rows: Sequence[Candi
             of_seed["images"] = np.array([size.images], float)
 
 
-def _verdicts(baselines: Baselines, rows: Sequence[Candidate], choice: Candidate, *, stand_in: bool) -> list[Verdict]:
+def _verdicts(
+    baselines: Baselines, rows: Sequence[CandidateSet], choice: CandidateSet, *, stand_in: bool
+) -> list[JudgedClaim]:
     verdicts = []
     for row in rows:
         if row == choice:
@@ -118,7 +120,7 @@ class CorpusRecipe(Recipe):
     defaults: Settings
     attached = (LEFT_OUT, *(f"{HELD_OUT}/{name}" for name in FILES))
 
-    def _settings(self, options: Options) -> Settings:
+    def _settings(self, options: RunOptions) -> Settings:
         options.refuse(f"it samples from {option('corpus')}", "datasets", "reference")
         options.refuse("it compares both samplers", "sampler")
         if options.corpus is None:
@@ -129,7 +131,7 @@ class CorpusRecipe(Recipe):
             raise UserError(f"Give {option('images')}: the budget, which is the size of the subsets to compare.")
         return settings
 
-    def run(self, options: Options, paper: Paper) -> Outcome | Plan:
+    def run(self, options: RunOptions, paper: Paper) -> Outcome | Plan:
         settings = self._settings(options)
         inputs = Inputs(options, stand_in=options.corpus is None)
         added = inputs.benchmarks.every_pair_set()

@@ -11,7 +11,7 @@ from insightface_cb.data.sources import open_source
 from insightface_cb.errors import UserError, option
 from insightface_cb.experiments.claims import Claim
 from insightface_cb.experiments.inputs import short_name
-from insightface_cb.experiments.options import Options, Settings
+from insightface_cb.experiments.options import RunOptions, Settings
 from insightface_cb.experiments.subsets import resolve, stand_in_for
 from insightface_cb.experiments.training.work import execute
 from insightface_cb.faces import detection
@@ -23,7 +23,7 @@ from insightface_cb.models.embeddings import (
     is_embeddings,
     read_embeddings,
 )
-from insightface_cb.pipeline.steps import Model, Packed, Task, generate_stand_in, stand_in_corpus, stand_in_folder
+from insightface_cb.pipeline.steps import Model, PackStep, Task, generate_stand_in, stand_in_corpus, stand_in_folder
 from insightface_cb.specs import ManifestOptions, Training
 from insightface_cb.standin import sets
 from insightface_cb.system.devices import inference_device
@@ -68,7 +68,7 @@ class Supplied:
         return read_embeddings(self.folder, **self.reading)
 
 
-def _given(options: Options, key: str, folder: Path) -> Supplied:
+def _given(options: RunOptions, key: str, folder: Path) -> Supplied:
     if not is_embeddings(folder) or not (folder / "manifest.csv").is_file():
         model = option("models", flag="--model")
         raise UserError(f"{folder} has no features.npy and manifest.csv. Give embeddings, or images with {model}.")
@@ -78,7 +78,7 @@ def _given(options: Options, key: str, folder: Path) -> Supplied:
     return Supplied(Input(key, short_name(folder)), content, folder, reading=options.reading)
 
 
-def _embedded(options: Options, one: Input, data: str, images: Callable[[], Manifest], model: Model) -> Supplied:
+def _embedded(options: RunOptions, one: Input, data: str, images: Callable[[], Manifest], model: Model) -> Supplied:
     place = options.store.place("embeddings", data, model.key)
 
     def make(stage: Path) -> None:
@@ -88,12 +88,12 @@ def _embedded(options: Options, one: Input, data: str, images: Callable[[], Mani
     return Supplied(one, place.name, place, partial(options.store.ensure, place, make))
 
 
-def _stand_ins(options: Options, wanted: Sequence[Input]) -> list[Supplied]:
+def _stand_ins(options: RunOptions, wanted: Sequence[Input]) -> list[Supplied]:
     """Strangers, through the models that the training recipes make of the stand-in for BUPT-CBFace."""
     store = options.store
     choices = {name: value for name, value in options.choices.items() if name != "min_images"}
     settings = replace(options, choices=choices).settings(Settings().for_stand_in())
-    packed = Packed(stand_in_corpus(store), resolve(stand_in_for("cbface", settings)), 0)
+    packed = PackStep(stand_in_corpus(store), resolve(stand_in_for("cbface", settings)), 0)
     trainings = [settings.training(one.network, "arcface", settings.images, 0) for one in wanted]
     trained = [Model.trained(store, training.network, packed, training) for training in trainings]
 
@@ -108,7 +108,7 @@ def _stand_ins(options: Options, wanted: Sequence[Input]) -> list[Supplied]:
     ]
 
 
-def supply(options: Options, stand_ins: Sequence[Input]) -> tuple[list[Supplied], bool]:
+def supply(options: RunOptions, stand_ins: Sequence[Input]) -> tuple[list[Supplied], bool]:
     """The inputs, and whether they are stand-ins. A user's takes the paper's key only when --dataset names it."""
     paths = {**({"": options.corpus} if options.corpus else {}), **options.datasets}
     if not (paths or options.embeddings):

@@ -11,7 +11,7 @@ from insightface_cb.evaluation import Scores
 from insightface_cb.experiments.claims import NO_VERDICT_ON_STAND_INS, Claim, judge
 from insightface_cb.experiments.gallery.inputs import Input, supply
 from insightface_cb.experiments.gallery.trials import Case, Trials
-from insightface_cb.experiments.options import Options
+from insightface_cb.experiments.options import RunOptions
 from insightface_cb.experiments.plots import Sheet
 from insightface_cb.experiments.recipe import Outcome, Plan, Recipe, Step
 from insightface_cb.experiments.tables import Finished
@@ -118,7 +118,7 @@ class GalleryRecipe(Recipe):
             progress.advance(1)
         return scores
 
-    def run(self, options: Options, paper: dict[str, dict[str, str]]) -> Outcome | Plan:
+    def run(self, options: RunOptions, paper: dict[str, dict[str, str]]) -> Outcome | Plan:
         options.refuse("it splits one labelled set into a gallery and probes", "benchmarks", "exclude", "reference")
         supplied, stand_in = supply(options, self.stand_ins)
         min_images = options.choices.get("min_images") or None

@@ -6,7 +6,7 @@ from statistics import mean
 
 from insightface_cb.engines.choice import choose_engine
 from insightface_cb.engines.estimates import seconds_per_step
-from insightface_cb.experiments.options import Options
+from insightface_cb.experiments.options import RunOptions
 from insightface_cb.specs import Training
 from insightface_cb.system.devices import CPU
 
@@ -33,7 +33,7 @@ def _seconds(training: Training, classes: int, device: str) -> float:
     return timed + per_class * (classes - _MOST_CLASSES)
 
 
-def estimate(to_do: Mapping[str, tuple[Training, int]], options: Options) -> Cost:
+def estimate(to_do: Mapping[str, tuple[Training, int]], options: RunOptions) -> Cost:
     """`to_do` has each model's training and its number of classes. Each network is timed once, at their mean."""
     if not to_do:
         return Cost({}, [])

@@ -12,7 +12,7 @@ from insightface_cb.experiments.inputs import Inputs, describe
 from insightface_cb.experiments.options import Settings
 from insightface_cb.experiments.subsets import CORPUS, Tail, resolve, stand_in_for
 from insightface_cb.experiments.tables import Row
-from insightface_cb.pipeline.steps import Corpus, Packed
+from insightface_cb.pipeline.steps import Corpus, PackStep
 from insightface_cb.specs import Balanced, Subset, Training
 
 
@@ -63,9 +63,9 @@ class Supply:
             return Balanced(max(2, round((counts > 0).sum() * settings.images / counts.sum()))), settings.images
         return Balanced(), int(counts.sum())
 
-    def training(self, experiment: Experiment, settings: Settings, seed: int) -> tuple[Packed, Training]:
+    def training(self, experiment: Experiment, settings: Settings, seed: int) -> tuple[PackStep, Training]:
         subset, images = self.subset(experiment, settings)
-        packed = Packed(self.corpora[experiment.role], subset, seed)
+        packed = PackStep(self.corpora[experiment.role], subset, seed)
         return packed, settings.training(experiment.network, experiment.loss, images, seed)
 
     def _shortages(self, rows: Sequence[Trained], settings: Settings) -> dict[str, str]:

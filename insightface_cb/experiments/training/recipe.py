@@ -14,7 +14,7 @@ from insightface_cb.experiments.claims import (
 )
 from insightface_cb.experiments.columns import COLUMNS, PAIR_SETS, RFW, Column
 from insightface_cb.experiments.inputs import Inputs, derives_from_ms1m, describe
-from insightface_cb.experiments.options import Options, Settings, recipe_option
+from insightface_cb.experiments.options import RunOptions, Settings, recipe_option
 from insightface_cb.experiments.recipe import Outcome, Plan, Recipe
 from insightface_cb.experiments.subsets import CORPUS, SHAPED
 from insightface_cb.experiments.tables import Finished, Layout, Paper
@@ -24,7 +24,7 @@ from insightface_cb.pipeline.steps import Test, stand_in_corpus
 from insightface_cb.specs import LOSSES, MARGIN_SETTINGS, Training
 
 
-def refuse_unused_margins(options: Options, trainings: Sequence[Training]) -> None:
+def refuse_unused_margins(options: RunOptions, trainings: Sequence[Training]) -> None:
     if all(LOSSES[training.loss].margin is None for training in trainings):
         options.refuse("its loss has no margin and no scale", *MARGIN_SETTINGS)
 
@@ -42,7 +42,7 @@ class TrainingRecipe(Recipe):
     def _columns(self) -> list[str]:
         return [column for table in self.tables for column in table.columns]
 
-    def _paths(self, options: Options) -> dict[str, Path]:
+    def _paths(self, options: RunOptions) -> dict[str, Path]:
         """The user's data by role. None at all means the stand-in faces."""
         experiments = [experiment for row in self.design(self._published)[0] for experiment in row.experiments]
         roles = list(dict.fromkeys(experiment.role for experiment in experiments))
@@ -89,7 +89,7 @@ class TrainingRecipe(Recipe):
             return [first, *others, Layout("Your test sets: accuracy (%)", list(added))]
         return [replace(first, columns=[*first.columns, *added]), *others]
 
-    def run(self, options: Options, paper: Paper) -> Outcome | Plan:
+    def run(self, options: RunOptions, paper: Paper) -> Outcome | Plan:
         paths = self._paths(options)
         inputs = Inputs(options, stand_in=not paths)
         settings = options.settings(self._published if paths else self._published.for_stand_in())

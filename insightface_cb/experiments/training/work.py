@@ -8,17 +8,17 @@ from pathlib import Path
 from insightface_cb.evaluation import Scores
 from insightface_cb.evaluation.leakage import Leakage
 from insightface_cb.experiments.inputs import Inputs
-from insightface_cb.experiments.options import Options
+from insightface_cb.experiments.options import RunOptions
 from insightface_cb.experiments.recipe import Plan, Step
 from insightface_cb.experiments.tables import Row
 from insightface_cb.experiments.training.cost import estimate
 from insightface_cb.models.checkpoints import model_files
 from insightface_cb.pipeline.local import plan_slots, run_here
-from insightface_cb.pipeline.steps import CLASS_WEIGHTS, Model, Packed, Task, Test
+from insightface_cb.pipeline.steps import CLASS_WEIGHTS, Model, PackStep, Task, Test
 from insightface_cb.specs import Training
 from insightface_cb.training import history
 
-Packs = Mapping[str, Packed]  # each trained model's data, by the model's key
+Packs = Mapping[str, PackStep]  # each trained model's data, by the model's key
 
 
 def _supplied(task: Task, packs: Packs) -> Task:
@@ -31,7 +31,7 @@ def _order(task: Task) -> tuple[int, int]:
     return len(task.models), -sum(model.training.steps for model in task.models if model.training)
 
 
-def runner(tasks: Sequence[Task], options: Options) -> Callable[[Packs], None]:
+def runner(tasks: Sequence[Task], options: RunOptions) -> Callable[[Packs], None]:
     """Check that the devices can do the tasks that the store lacks, and return what does them."""
     distinct = {tuple(model.key for model in task.models): task for task in tasks if not task.done}
     missing = sorted(distinct.values(), key=_order)
@@ -47,7 +47,7 @@ def runner(tasks: Sequence[Task], options: Options) -> Callable[[Packs], None]:
     return lambda packs: run_here([_supplied(task, packs) for task in missing], slots)
 
 
-def execute(tasks: Sequence[Task], packs: Packs, options: Options) -> None:
+def execute(tasks: Sequence[Task], packs: Packs, options: RunOptions) -> None:
     runner(tasks, options)(packs)
 
 
@@ -70,14 +70,14 @@ class Work:
     centres: bool = False
     rows: list[Row] = field(default_factory=list)  # the recipe's, then the untrained baselines and the user's models
     tasks: dict[str, list[Task]] = field(default_factory=dict)  # by row, one for each seed
-    packs: dict[str, Packed] = field(default_factory=dict)  # by model
+    packs: dict[str, PackStep] = field(default_factory=dict)  # by model
     baselines: dict[str, list[str]] = field(default_factory=dict)  # by row, the rows of its networks untrained
 
     @property
     def seeds(self) -> range:
         return range(self.inputs.options.seeds or 1)
 
-    def add(self, row: Row, by_seed: Sequence[Sequence[tuple[Packed, Training]]]) -> None:
+    def add(self, row: Row, by_seed: Sequence[Sequence[tuple[PackStep, Training]]]) -> None:
         """A row, with the trainings of each seed. It has none if its data is missing."""
         store = self.inputs.options.store
         tests = (*self.tests, Test(CLASS_WEIGHTS, "")) if self.centres else tuple(self.tests)
