@@ -80,7 +80,7 @@ def _write(
         mixed_folders=[names[mixed.label] for mixed in findings.mixed],
         contested=[names[mixed.label] for mixed in findings.mixed if mixed.contested],
         wrong_photos=len(findings.wrong),
-        unusable=len(findings.unusable) if embeddings.usability else None,
+        unusable=len(findings.unusable) if findings.checked_faces else None,
         near_duplicates=len(findings.copies),
         photos_found=at_hand(manifest),
         landmarks=manifest.landmark_file,
@@ -157,7 +157,7 @@ def _next_step(result: AuditResult) -> str:
 def _audit(call: Call[AuditResult]) -> Answer:
     result = call()
     decided = f" after {result.decisions:,} decisions" if result.decisions else ""
-    unusable = "not checked, as `embed` did not store its check with these vectors"
+    unusable = "not checked; that needs the photos and --model"
     if result.unusable is not None:
         unusable = f"{result.unusable:,}"
     lines = [

@@ -15,7 +15,7 @@ from insightface_cb.formats import text
 
 COLUMNS = ("action", "identity", "path", "to")
 ACTIONS = ("drop", "keep", "move", "merge")
-Row = tuple[str, str]  # an identity and a path
+LabelledPath = tuple[str, str]  # an identity and a path
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ def _rows_of(decision: Decision, photos: _Photos, file: Path) -> list[int]:
     return next(iter(found.values()), [])
 
 
-def decide(decisions: Sequence[Decision], rows: Sequence[Row], file: Path) -> Ruling:
+def decide(decisions: Sequence[Decision], rows: Sequence[LabelledPath], file: Path) -> Ruling:
     """What the decisions in `file` make of `rows`, whose names are canonical. Raises UserError if that is not clear.
 
     A path stands for all of an identity's rows that have it. A row without a path goes with its identity.
@@ -203,7 +203,7 @@ def decide(decisions: Sequence[Decision], rows: Sequence[Row], file: Path) -> Ru
     return Ruling(identities, confirmed, merges, new_names, sorted(absent, key=lambda each: each.line))
 
 
-def _second_photo(file: Path, decision: Decision, cause: Decision | None, row: Row) -> UserError:
+def _second_photo(file: Path, decision: Decision, cause: Decision | None, row: LabelledPath) -> UserError:
     """Applied again, the decision would reach a photo that it did not mean."""
     identity, path = row
     if cause is None or identity == decision.identity:

@@ -27,11 +27,12 @@ from insightface_cb.system.threads import in_threads
 
 _MOST_PAIRS, _MOST_MIXED, _MOST_WRONG, _MOST_UNUSABLE, _MOST_COPIES = 60, 40, 150, 60, 40
 _RIVALS = "ABCD"  # the people of a mixed identity that are shown
+_SHOWN = 3  # faces of each
 Line = list[str]  # of a decisions file, as a spreadsheet may see it
 
 
 @dataclass(frozen=True)
-class Group:
+class FaceGroup:
     """Faces that stand together."""
 
     caption: str
@@ -49,7 +50,7 @@ class Choice:
 class Card:
     title: str
     remark: str
-    groups: list[Group]
+    groups: list[FaceGroup]
     choices: list[Choice] = field(default_factory=list)  # none if a decisions file cannot name its photos
 
 
@@ -57,12 +58,12 @@ class Card:
 class Section:
     title: str
     advice: str
-    total: int
+    total: int | None  # None if they were not looked for
     cards: list[Card]
 
 
 @dataclass(frozen=True)
-class Photo:
+class Thumbnail:
     path: str
     jpeg: str | None  # in base64
 
@@ -96,8 +97,8 @@ class _Cards:
     def _lines(self, action: str, rows: Sequence[int] | np.ndarray, to: str = "") -> list[Line]:
         return [_line(action, name, path, to) for name, path in self.source.take(np.array(rows, np.int64)).rows()]
 
-    def _person(self, label: int, count: int) -> Group:
-        return Group(self.names[label], self.own.typical(label, count).tolist())
+    def _person(self, label: int, count: int) -> FaceGroup:
+        return FaceGroup(self.names[label], self.own.typical(label, count).tolist())
 
     def _photo_choices(self, row: int) -> list[Choice]:
         if not self._can_be_named([row]):
@@ -116,6 +117,10 @@ class _Cards:
             Choice(f"Merge as {first}", [_line("merge", second, to=first)]),
             Choice(f"Merge as {second}", [_line("merge", first, to=second)]),
         ]
+        for label in labels:
+            rows = self.own.rows_of(label)
+            if self._can_be_named(rows.tolist()):
+                choices.append(Choice(f"Drop the {len(rows):,} of {self.names[label]}", self._lines("drop", rows)))
         groups = [self._person(label, 3) for label in labels]
         return Card(f"{first} = {second}", f"cosine {pair.cosine:.2f}; {sizes} photos", groups, choices)
 
@@ -130,28 +135,31 @@ class _Cards:
         return lines + self._lines("drop", others)
 
     def _mixed_choices(self, mixed: Mixed) -> list[Choice]:
+        """To choose a person confirms only the faces that were seen. The model then judges that person's others."""
         everyone = np.concatenate(mixed.rivals)
+        main, strays = mixed.rivals[0][:_SHOWN], np.concatenate(mixed.rivals[1:])
         if not self._can_be_named(everyone.tolist()):
             return []
         choices = []
         for letter, rows in zip(_RIVALS, mixed.rivals, strict=False):
             others = np.setdiff1d(everyone, rows)
-            choices.append(Choice(f"It is {letter}: drop the other {len(others):,}", self._sorting(rows, others)))
+            lines = self._sorting(rows[:_SHOWN], others)
+            choices.append(Choice(f"It is {letter}: drop the other {len(others):,}", lines))
         if mixed.match >= 0:
-            lines = self._sorting(mixed.rivals[0], np.concatenate(mixed.rivals[1:]), mixed.match)
+            lines = self._sorting(main, strays, mixed.match)
             counts = Counter(line[0] for line in lines)
             caption = f"It is A: move {counts['move']:,} to {self.names[mixed.match]}"
             if counts["drop"]:
                 caption += f", and drop {counts['drop']:,}"
             choices.append(Choice(caption, lines))
         nobody = everyone[:0]
-        choices.append(Choice("All are this person", self._sorting(everyone, nobody)))
+        choices.append(Choice("All are this person", self._sorting(np.concatenate([main, strays]), nobody)))
         choices.append(Choice("None is: drop them all", self._sorting(nobody, everyone)))
         return choices
 
     def mixed(self, mixed: Mixed) -> Card:
         groups = [
-            Group(f"{letter}: {len(rows):,} of them", rows[:3].tolist(), suspect=letter != "A")
+            FaceGroup(f"{letter}: {len(rows):,} of them", rows[:_SHOWN].tolist(), suspect=letter != "A")
             for letter, rows in zip(_RIVALS, mixed.rivals, strict=False)
         ]
         remark = mixed.reason
@@ -160,13 +168,13 @@ class _Cards:
             remark += f"; looks like {self.names[mixed.match]}"
         return Card(self.names[mixed.label], remark, groups, self._mixed_choices(mixed))
 
-    def _photo(self, row: int, remark: str, *beside: Group) -> Card:
-        groups = [Group("Kept" if self.findings.kept[row] else "Left out", [row], suspect=True), *beside]
+    def _photo(self, row: int, remark: str, *beside: FaceGroup) -> Card:
+        groups = [FaceGroup("Kept" if self.findings.kept[row] else "Left out", [row], suspect=True), *beside]
         return Card(self.names[self.own.labels[row]], remark, groups, self._photo_choices(row))
 
-    def _others(self, row: int) -> Group:
+    def _others(self, row: int) -> FaceGroup:
         typical = self.own.typical(self.own.labels[row], 3)
-        return Group("Its identity", typical[typical != row][:2].tolist())
+        return FaceGroup("Its identity", typical[typical != row][:2].tolist())
 
     def wrong(self, row: int) -> Card:
         examination = self.findings.examination
@@ -181,7 +189,7 @@ class _Cards:
         return self._photo(row, self.findings.unusable[row], self._others(row))
 
     def copy(self, row: int, cosine: float) -> Card:
-        return self._photo(row, f"cosine {cosine:.3f}", Group("Kept", [int(self.own.originals[row])]))
+        return self._photo(row, f"cosine {cosine:.3f}", FaceGroup("Kept", [int(self.own.originals[row])]))
 
 
 def _sections(findings: Findings, source: Manifest) -> list[Section]:
@@ -211,7 +219,7 @@ def _sections(findings: Findings, source: Manifest) -> list[Section]:
         Section(
             "Photos that the model cannot read",
             "To the model such photos are all alike, so one that you keep in a gallery may lend its name to strangers.",
-            len(findings.unusable),
+            len(findings.unusable) if findings.checked_faces else None,
             list(map(cards.unusable, list(findings.unusable)[:_MOST_UNUSABLE])),
         ),
         Section(
@@ -238,13 +246,13 @@ def _face(reader: ImageReader, row: int) -> str | None:
     return base64.b64encode(images.encode(pixels, quality=80)).decode()
 
 
-def _photos(manifest: Manifest, rows: list[int]) -> dict[int, Photo]:
+def _photos(manifest: Manifest, rows: list[int]) -> dict[int, Thumbnail]:
     shown = manifest.take(np.array(rows, np.int64))
     jpegs: list[str | None] = [None] * len(rows)
     if at_hand(shown):
         reader = ImageReader(shown)
         jpegs = list(in_threads(lambda at: _face(reader, at), range(len(rows)), cores()))
-    return dict(zip(rows, map(Photo, shown.iter_paths(), jpegs), strict=True))
+    return dict(zip(rows, map(Thumbnail, shown.iter_paths(), jpegs), strict=True))
 
 
 def audit_page(findings: Findings, manifest: Manifest, source: Path, earlier: Iterable[Decision] = ()) -> bytes:

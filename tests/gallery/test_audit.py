@@ -21,6 +21,7 @@ from insightface_cb.formats.text import unshield, write_csv
 from insightface_cb.gallery.audit.findings import find
 from insightface_cb.gallery.evaluation import halves
 from insightface_cb.gallery.methods.sampling import flagged
+from insightface_cb.metrics.labels import rows_by_label
 from insightface_cb.metrics.usability import Usability
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.models.embeddings import USABILITY, Embeddings, read_embeddings
@@ -327,13 +328,33 @@ def test_in_a_browser_the_owner_ticks_and_saves_and_the_audit_applies_it(noisy, 
     assert kept_by("third") == expected
 
 
-def test_the_audit_keeps_profiles_drops_wrong_photos_and_finds_duplicate_identities(real):
-    """The figures of docs/audit.md, on people who played no part in choosing the method. `pytest -s` prints them."""
+@pytest.fixture
+def cfp(real):
+    """The people who played no part in choosing the method. `pytest -s` prints the figures of docs/audit.md."""
     data = read_embeddings(real / "cfp-embeddings")
     rows = np.flatnonzero(np.isin(data.manifest.labels, halves(data.manifest.labels)[1]))
-    features, manifest = data.features[rows], data.manifest.take(rows)
-    owners = manifest.labels
-    profiles = np.array(["profile" in path for path in manifest.iter_paths()])
+    manifest = data.manifest.take(rows)
+    return data.features[rows], manifest.labels, np.array(["profile" in path for path in manifest.iter_paths()])
+
+
+def findings_of(features, labels):
+    return find(Embeddings(features, Manifest.from_rows(((str(label), "") for label in labels), Path())))
+
+
+@pytest.mark.parametrize(("intruding", "least"), [(7, 95), (4, 85), (2, 30)])
+def test_a_second_person_makes_an_identity_mixed(cfp, rng, intruding, least):
+    """100 of 150 people have some of their 14 photos replaced by those of one of the other 100."""
+    features, owners, _ = cfp
+    photos = np.array([rng.permutation(rows) for rows in rows_by_label(owners)])
+    photos[:100, :intruding] = photos[150:, :intruding]
+    mixed = findings_of(features[photos[:150].ravel()], np.repeat(np.arange(150), 14)).mixed
+    planted = [each.contested for each in mixed if each.label < 100]
+    print(intruding, "mixed, contested; of 50 others", len(planted), sum(planted), len(mixed) - len(planted))
+    assert len(planted) >= least
+
+
+def test_the_audit_keeps_profiles_drops_wrong_photos_and_finds_duplicate_identities(cfp):
+    features, owners, profiles = cfp
     people = owners.max() + 1
     figures = []
     for seed in range(10):
@@ -344,7 +365,7 @@ def test_the_audit_keeps_profiles_drops_wrong_photos_and_finds_duplicate_identit
         split = rng.permutation(people)[:10]
         for new, person in enumerate(split, people):
             labels[rng.permutation(np.flatnonzero(labels == person))[::2]] = new
-        findings = find(Embeddings(features, Manifest.from_rows(((str(label), "") for label in labels), Path())))
+        findings = findings_of(features, labels)
         pairs = {(pair.first, pair.second) for pair in findings.examination.duplicates}
         planted = {(person, new) for new, person in enumerate(split, people)}
         shares = [findings.kept[rows].mean() for rows in (profiles & ~wrong, ~profiles & ~wrong, wrong)]

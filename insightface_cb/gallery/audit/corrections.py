@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from insightface_cb.data.decisions import Decision, Row, Ruling, decide, names_in, read_decisions
+from insightface_cb.data.decisions import Decision, LabelledPath, Ruling, decide, names_in, read_decisions
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.paths import anchored
 from insightface_cb.errors import some
 from insightface_cb.system.progress import note
 
 
-def _named_rows(manifest: Manifest, names: set[str]) -> tuple[list[int], list[Row]]:
+def _named_rows(manifest: Manifest, names: set[str]) -> tuple[list[int], list[LabelledPath]]:
     """The numbers and the rows of these identities."""
     rows = np.flatnonzero(np.array([name in names for name in manifest.names])[manifest.labels])
     return rows.tolist(), list(manifest.take(rows).rows())
@@ -24,7 +24,7 @@ class CheckedDecisions:
     """A file of decisions, checked against a source before its photos are embedded."""
 
     decisions: Sequence[Decision]
-    rows: list[Row]  # of the identities that they name
+    rows: list[LabelledPath]  # of the identities that they name
     ruling: Ruling
 
 

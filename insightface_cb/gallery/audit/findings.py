@@ -38,6 +38,7 @@ class Findings:
     mixed: list[Mixed]
     wrong: np.ndarray  # rows
     unusable: dict[int, str]  # rows, and why
+    checked_faces: bool  # False if the vectors came without their model's check, so that none is unusable
     copies: np.ndarray  # rows
     copy_cosines: np.ndarray  # to their originals
 
@@ -49,7 +50,7 @@ class Findings:
 def _mixed(examination: Examination, label: int) -> Mixed | None:
     own = examination.own
     rows = own.rows_of(label)
-    rows = rows[np.argsort(-own.fits[rows], kind="stable")]
+    rows = rows[np.lexsort((-own.fits[rows], own.originals[rows] != rows))]  # the best first, and near-copies last
     originals = own.originals[rows]
     verdicts = own.verdicts[originals]
     is_distinct = originals == rows
@@ -64,7 +65,7 @@ def _mixed(examination: Examination, label: int) -> Mixed | None:
     elif seconds > 1:
         rivals = [rows[main], rows[second]]
         reason = f"{kept} different photos show one person and are kept, and {seconds} seem to show another"
-    elif 2 * kept <= distinct:
+    elif 2 * kept <= distinct or own.contested[label]:
         rivals = [rows[main], rows[~main]]
         reason = f"only {kept} of its {distinct} different photos show one person, and are kept"
     else:
@@ -144,6 +145,7 @@ def find(
         mixed=_all_mixed(examination, corrections.confirmed & taking_part),
         wrong=wrong[~decided_rows[wrong]],
         unusable={row: reason for row, reason in reasons.items() if not decided_rows[row]},
+        checked_faces=embeddings.usability is not None,
         copies=copies[order],
         copy_cosines=cosines[order],
     )
