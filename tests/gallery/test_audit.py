@@ -341,16 +341,19 @@ def findings_of(features, labels):
     return find(Embeddings(features, Manifest.from_rows(((str(label), "") for label in labels), Path())))
 
 
-@pytest.mark.parametrize(("intruding", "least"), [(7, 95), (4, 85), (2, 30)])
-def test_a_second_person_makes_an_identity_mixed(cfp, rng, intruding, least):
-    """100 of 150 people have some of their 14 photos replaced by those of one of the other 100."""
+@pytest.mark.parametrize(("intruding", "least"), [(7, 95), (4, 80), (2, 35)])
+def test_a_second_person_makes_an_identity_mixed(cfp, intruding, least):
+    """Ten times, 10 of 100 people have some of their 14 photos replaced by those of someone who is not among them."""
     features, owners, _ = cfp
-    photos = np.array([rng.permutation(rows) for rows in rows_by_label(owners)])
-    photos[:100, :intruding] = photos[150:, :intruding]
-    mixed = findings_of(features[photos[:150].ravel()], np.repeat(np.arange(150), 14)).mixed
-    planted = [each.contested for each in mixed if each.label < 100]
-    print(intruding, "mixed, contested; of 50 others", len(planted), sum(planted), len(mixed) - len(planted))
-    assert len(planted) >= least
+    contested = []
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        photos = rng.permutation([rng.permutation(rows) for rows in rows_by_label(owners)])
+        photos[:10, :intruding] = photos[-10:, :intruding]
+        findings = findings_of(features[photos[:100].ravel()], np.repeat(np.arange(100), 14))
+        contested += [mixed.contested for mixed in findings.mixed if mixed.label < 10]
+    print(f"with {intruding} photos of another, {len(contested)} are mixed and {sum(contested)} contested")
+    assert len(contested) >= least
 
 
 def test_the_audit_keeps_profiles_drops_wrong_photos_and_finds_duplicate_identities(cfp):
