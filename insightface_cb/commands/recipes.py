@@ -23,7 +23,7 @@ from insightface_cb.system.progress import note
 
 if TYPE_CHECKING:
     from insightface_cb.experiments.recipe import Plan
-    from insightface_cb.experiments.results import Advice, Results, Table
+    from insightface_cb.experiments.results import Advice, JudgedClaim, Results, Table
 
 _CHOICES = fields_of(RecipeSizes) + tuple(one for one in fields_of(Training) if one.name in RECIPE_SETTINGS)
 
@@ -40,7 +40,7 @@ class RecipeRun:
         return self.results["tables"]
 
     @property
-    def claims(self) -> list["Verdict"]:
+    def claims(self) -> list["JudgedClaim"]:
         return self.results["claims"]
 
     @property

@@ -97,8 +97,8 @@ class Ijbc:
             )
         self.template_ids, self.templates = np.unique(table[:, 0], return_inverse=True)
         self.media = np.unique(table[:, 1], return_inverse=True)[1]
-        self.lists = [self.meta / name for name in (G1, G2, PROBES)]
-        self.lists = self.lists if any(path.exists() for path in self.lists) else []
+        lists = [self.meta / name for name in (G1, G2, PROBES)]
+        self.lists = lists if any(path.exists() for path in lists) else []
         for path in (self.meta / PAIRS, *self.lists):
             if not path.is_file():
                 raise UserError(f"{path} is missing. Restore it from InsightFace's IJB-C download.")
@@ -131,7 +131,8 @@ class Ijbc:
             rows = table.take(templates, mode="clip")
         else:
             rows = np.searchsorted(self.template_ids, templates).clip(max=len(self.template_ids) - 1)
-        if len(unknown := templates[self.template_ids[rows] != templates]):
+        unknown = templates[self.template_ids[rows] != templates]
+        if len(unknown):
             raise UserError(
                 f"{source} names template {unknown[0]}, which has no image in {MEDIA}. Download both again."
             )

@@ -25,6 +25,12 @@ class Benchmarks:
     options: RunOptions
     notes: list[str]
 
+    def announce(self, remark: str) -> None:
+        """For the table, and at once, as the user may not want to spend hours on such a run."""
+        self.notes.append(remark)
+        if not self.options.dry_run:
+            note(remark)
+
     @cached_property
     def _by_path(self) -> list[dict[str, Located]]:
         every = []
@@ -78,10 +84,9 @@ class Benchmarks:
 
     def tests(self, wanted: Sequence[str]) -> list[Test]:
         """Those of the `wanted` test sets that there are."""
-        if missing := [name for name in wanted if name not in self._found]:
-            self.notes.append(f"Missing test sets: {', '.join(missing)}. Give them with {option('benchmarks')}.")
-            if not self.options.dry_run:
-                note(self.notes[-1])
+        missing = [name for name in wanted if name not in self._found]
+        if missing:
+            self.announce(f"Missing test sets: {', '.join(missing)}. Give them with {option('benchmarks')}.")
         return [self._test(self._found[name]) for name in wanted if name in self._found]
 
     def _test(self, located: Located) -> Test:

@@ -22,7 +22,6 @@ from insightface_cb.experiments.options import RunOptions, recipe_option
 from insightface_cb.experiments.results import NOT_CHECKED
 from insightface_cb.faces import detection
 from insightface_cb.pipeline.steps import Corpus, Test
-from insightface_cb.system.progress import note
 
 _FROM_MS1M = re.compile(r"ms.?1m|ms.?celeb|glint|emore|ibug", re.IGNORECASE)
 
@@ -107,7 +106,7 @@ class Inputs:
             _, shared = shared_images(self.benchmarks.hashes(test), self.hashes(corpus))
             found = {corpus.manifest.names[label] for label in np.unique(corpus.manifest.labels[shared])}
             if found:
-                self._announce(
+                self.benchmarks.announce(
                     f"{corpus.name}: {len(found):,} identities have an image of {test.name}, and are left out."
                 )
             identities |= found
@@ -119,18 +118,12 @@ class Inputs:
         people = {test.located: self.benchmarks.people[test.located] for test in nameless if test.located}
         unchecked = tuple(located.name for located in without_a_list(people, lists))
         if unchecked:
-            self._announce(
+            self.benchmarks.announce(
                 f"{corpus.name}: {NOT_CHECKED} with {', '.join(unchecked)}, as names are missing. Other photos of "
                 "their people may be trained on, which raises the scores. To rule that out, give "
                 f"{option('exclude')} the list that `insightface-cb overlap` makes for each."
             )
         return unchecked
-
-    def _announce(self, remark: str) -> None:
-        """For the table, and at once, as the user may not want to spend hours on such a run."""
-        self.notes.append(remark)
-        if not self.options.dry_run:
-            note(remark)
 
     def corpus(self, role: str, path: Path, tests: Sequence[Test] = ()) -> Corpus:
         """A user's corpus, less the people whom an exclude file or a test set names, or who have a test image."""

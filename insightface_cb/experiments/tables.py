@@ -140,7 +140,11 @@ class Finished:
         if not measure:
             return {}
         interval = intervals.paired(measure, [np.zeros_like(stratum) for stratum in measure])
-        return {} if interval.low is None or interval.high is None else {"low": interval.low, "high": interval.high}
+        if interval.low is None or interval.high is None:
+            return {}
+        if self.column(column).accuracy:
+            return {"low": max(interval.low, 0), "high": min(interval.high, 100)}
+        return {"low": interval.low, "high": interval.high}
 
     def _best(self, layout: Layout, column: str) -> set[str]:
         """The rows that are best in a column, as far as its digits show. None of a group in which all are equal."""
@@ -198,7 +202,8 @@ class Finished:
         """The recipe's tables, then those of the paper's rows that do not stand beside ours."""
         tables = [self.table(layout) for layout in layouts]
         beside = {row.key for layout in layouts for row in self._shown(layout)} if self.at_paper_size else set()
-        if apart := [line for key, line in self.paper.items() if key not in beside]:
+        apart = [line for key, line in self.paper.items() if key not in beside]
+        if apart:
             title = "Further rows of the paper" if beside else "The paper's numbers, on its own data and at its sizes"
             tables.append(_published(title, apart))
         return tables

@@ -13,7 +13,7 @@ _PLAIN = re.compile(r"[\w.,:=@/+\[\]()&|*%-]+")
 _OPTION = re.compile(r"-*(?P<name>[A-Za-z][\w-]+)(=(?P<value>.+))?", re.DOTALL)
 _ALWAYS: Request = {"requeue": True, "ntasks": "1", "time": str(24 * 60)}
 _ON_A_GPU: Request = {"gres": "gpu:1", "cpus-per-task": "6", "mem": "32G"}
-# RunOptions that ask for the same as one of ours in other words. sbatch refuses both together, or adds them up.
+# Options that ask for the same as one of ours in other words. sbatch refuses both together, or adds them up.
 _TAKES_THE_PLACE_OF = {
     "mem-per-cpu": "mem",
     "mem-per-gpu": "mem",
