@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from insightface_cb.data.exclusions import ExcludeFile
     from insightface_cb.data.manifest import Manifest
-    from insightface_cb.data.sampling import Shape
+    from insightface_cb.data.sampling import BalancedShape
 
 _USUAL_DEPTHS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 25, 30, 40, 50, 75, 100, 200, 500, 1000)
 
@@ -37,7 +37,7 @@ class Stats:
     min: int
     median: float
     max: int
-    shapes: tuple["Shape", ...] = field(repr=False)  # for each depth, the largest balanced subset
+    shapes: tuple["BalancedShape", ...] = field(repr=False)  # for each depth, the largest balanced subset
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,7 @@ def smallest_cap(counts: np.ndarray, images: int) -> int:
 
 
 @dataclass(frozen=True)
-class Shape:
+class BalancedShape:
     """The largest balanced subset of one depth."""
 
     depth: int
@@ -170,10 +170,10 @@ class Shape:
     images: int
 
 
-def shapes(counts: np.ndarray) -> list[Shape]:
+def shapes(counts: np.ndarray) -> list[BalancedShape]:
     """One for each depth that any identity can supply."""
     at_least = np.cumsum(np.bincount(counts)[::-1])[::-1].tolist()
-    return [Shape(depth, at_least[depth], depth * at_least[depth]) for depth in range(1, len(at_least))]
+    return [BalancedShape(depth, at_least[depth], depth * at_least[depth]) for depth in range(1, len(at_least))]
 
 
 def usable_counts(manifest: Manifest, exclude: Collection[str] = ()) -> np.ndarray:
