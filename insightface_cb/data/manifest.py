@@ -10,10 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from insightface_cb.data.names import canonical_name, natural_order
-from insightface_cb.errors import UserError, option
+from insightface_cb.errors import UserError, on_command_line, option
 from insightface_cb.formats import text
 from insightface_cb.system.files import read_record
+from insightface_cb.system.imports import hidden
 from insightface_cb.system.progress import note
+
+# Arrow's first array loads pandas, only to ask whether it was given a Series. A Python caller may well have one.
+if on_command_line():
+    with hidden("pandas"):
+        pa.array([])
 
 _CHUNK = 1 << 14
 _BLOCK = 1 << 20  # paths that are gathered at once
