@@ -1,16 +1,27 @@
 """The errors that users see without a traceback."""
 
+import errno
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 INTERRUPTED = 130
+PEER_STOPPED = 75  # the exit code of a worker that ends only because another has
+# OpenCV, onnxruntime, the loader and `threading` have no class for it.
+_OUT_OF_MEMORY = re.compile("Insufficient memory|Failed to allocate|bad_alloc|failed to map segment|start new thread")
+_MISSING_LIBRARY = re.compile(r"(\S+): cannot open shared object file")
+_OPENCVS_LIBRARIES = ("libGL.so", "libglib-2.0.so", "libgthread-2.0.so")
 _on_command_line = False
 
 
 class UserError(ValueError):
     """A mistake in the input. The message names the file, the place and the remedy."""
+
+
+class PeerStopped(UserError):
+    """A worker ended only because another one had."""
 
 
 class Interrupted(Exception):
@@ -54,6 +65,37 @@ def some(items: Iterable[object], most: int = 3) -> str:
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def _missing_library(library: str, needed_by: str | None) -> str:
+    if library.startswith(_OPENCVS_LIBRARIES):
+        return (
+            f"OpenCV needs {library}, which this system lacks. Install libgl1 and libglib2.0-0, or run "
+            "`pip uninstall -y opencv-python && pip install 'opencv-python-headless<4.12'`."
+        )
+    return f"{needed_by or 'A Python package'} needs {library}, which this system lacks. Install that library."
+
+
+def _message(error: Exception) -> str | None:
+    """What to tell the user, or None if the fault is ours."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    if is_out_of_memory(error):
+        return "There is not enough memory for this job."
+    missing = _MISSING_LIBRARY.search(str(error))
+    if missing:
+        return _missing_library(missing[1], getattr(error, "path", None))
+    if isinstance(error, OSError):
+        return f"{error.strerror or error}."
+    if isinstance(error, RuntimeError) and getattr(error.__context__, "errno", None) == errno.ELOOP:
+        return f"{error}. Remove that link."  # from `Path.resolve`, before Python 3.13
+    return None
+
+
 def exit_code_of(work: Callable[[], object]) -> int:
     """Run a process's work, and turn what its user can fix into one `error:` message."""
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that half-written output is cleared away
@@ -62,21 +104,12 @@ def exit_code_of(work: Callable[[], object]) -> int:
     except (Interrupted, KeyboardInterrupt) as stop:
         print(str(stop) or "Stopped.", file=sys.stderr)
         return INTERRUPTED
-    except UserError as error:
-        message = str(error)
     except BrokenPipeError:
         return 1
-    except OSError as error:
-        message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}."
-    except MemoryError:
-        message = "There is not enough memory for this job."
-    except ImportError as error:
-        if "libGL" not in str(error) and "libg" not in str(error):
+    except Exception as error:
+        message = _message(error)
+        if message is None:
             raise
-        message = (
-            f"OpenCV cannot be loaded ({error}). Install the system's libgl1 and libglib2.0-0, or run "
-            "`pip uninstall -y opencv-python && pip install 'opencv-python-headless<4.12'`."
-        )
     else:
         return 0
     finally:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 
 from insightface_cb.formats.images import BadImage
@@ -50,6 +49,8 @@ def can_warp(photo: np.ndarray, points: np.ndarray) -> bool:
 
 def warp(photo: np.ndarray, points: np.ndarray) -> np.ndarray:
     """InsightFace's warp: bilinear, black outside the photo."""
+    import cv2
+
     height, width = photo.shape[:2]
     if not can_warp(photo, points):
         raise BadImage(BAD_LANDMARKS)

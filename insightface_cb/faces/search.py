@@ -22,6 +22,7 @@ _CERTAIN = 0.995
 _PROBABLE = 0.98
 _LIKELY = 0.93
 _IN_PLACE = 5  # pixels of misalignment
+_LONGEST_TURNED = 4096  # pixels. The smallest face that is searched then has 80, and O-Net takes 48
 _TURNS = (cv2.ROTATE_90_CLOCKWISE, cv2.ROTATE_180, cv2.ROTATE_90_COUNTERCLOCKWISE)
 
 
@@ -120,11 +121,28 @@ def _turned(photo: np.ndarray, rival: Face | None, every: bool) -> list[Face]:
     return []
 
 
+def _scaled(face: Face, factors: np.ndarray) -> Face:
+    """The face in a photo whose width and height are so many times as large."""
+    box = np.reshape(face.box, (2, 2)) * factors
+    return replace(face, box=tuple(box.ravel().tolist()), landmarks=(face.landmarks + 0.5) * factors - 0.5)
+
+
+def _turned_smaller(photo: np.ndarray, rival: Face | None, every: bool) -> list[Face]:
+    """`_turned`, on a smaller copy of a photo whose three turns would take much memory."""
+    size = np.array(photo.shape[1::-1])
+    if size.max() <= _LONGEST_TURNED:
+        return _turned(photo, rival, every)
+    smaller = -(-size * _LONGEST_TURNED // size.max())
+    copy = cv2.resize(photo, smaller.tolist(), interpolation=cv2.INTER_AREA)
+    faces = _turned(copy, _scaled(rival, smaller / size) if rival else None, every)
+    return [_scaled(face, size / smaller) for face in faces]
+
+
 def _settled(photo: np.ndarray, upright: list[Face], every: bool) -> list[Face]:
     """The photo's faces, given the upright ones that are not tiny."""
     if upright and _is_confirmed(upright[0], photo):
         return upright
-    turned = _turned(photo, upright[0] if upright else None, every)
+    turned = _turned_smaller(photo, upright[0] if upright else None, every)
     if turned:
         return turned
     tiny = _size(photo, _TINY)

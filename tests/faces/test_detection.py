@@ -7,6 +7,7 @@ from helpers import face
 from sklearn.datasets import load_sample_image
 
 from insightface_cb.faces import detection
+from insightface_cb.faces.alignment import TEMPLATE
 from insightface_cb.formats import images
 
 
@@ -46,6 +47,17 @@ def test_photos_that_are_turned_without_exif(photos):
                 junk += 1
     assert right >= 0.9 * 90
     assert junk <= 0.02 * 90
+
+
+def test_a_very_large_photo_is_turned_as_a_smaller_copy(monkeypatch):
+    photo = np.zeros((1000, 5000, 3), np.uint8)
+    photo[200:872, 3000:3672] = np.rot90(cv2.resize(face(2), (672, 672)))
+    turned = []
+    rotate = cv2.rotate
+    monkeypatch.setattr(cv2, "rotate", lambda image, turn: turned.append(max(image.shape)) or rotate(image, turn))
+    x, y = 6 * TEMPLATE.T
+    assert is_at(detection.detect([photo])[0], np.column_stack([3000 + y, 872 - x]))
+    assert max(turned) == 4096
 
 
 def test_a_forty_pixel_face_in_a_phone_photo(photos):
