@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
-from insightface_cb.errors import UserError
+from insightface_cb.errors import UserError, is_out_of_memory
 from insightface_cb.formats.onnx_export import origin_of
 from insightface_cb.models.checkpoints import checkpoint_as_onnx
 from insightface_cb.specs import CROP
@@ -37,7 +37,9 @@ def is_onnx(files: list[Path]) -> bool:
     return files[0].suffix.lower() == ".onnx"
 
 
-def cannot_run(path: Path, reason: object) -> UserError:
+def cannot_run(path: Path, reason: Exception | str) -> UserError:
+    if isinstance(reason, Exception) and is_out_of_memory(reason):
+        return UserError(f"There is not enough memory to run {path}.")
     if not is_onnx([path]):
         return UserError(f"{path} does not run on {CROP}×{CROP} crops ({reason}). Give a face recognition model.")
     return UserError(f"{path} is not an ONNX model that can run here ({reason}). Export it again.")

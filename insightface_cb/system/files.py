@@ -1,5 +1,6 @@
 """Paths, digests, locks, atomic writes, and our JSON records."""
 
+import errno
 import fcntl
 import hashlib
 import json
@@ -20,7 +21,16 @@ MARKER = ".insightface_cb.json"  # in every folder that we write: see `outputs`
 
 
 def as_path(path: AnyPath) -> Path:
-    return Path(path).expanduser()
+    """A path as a user gave it."""
+    expanded = Path(os.path.expanduser(path))
+    try:
+        expanded.stat()
+    except OSError as error:
+        if error.errno == errno.ELOOP:  # `exists` would call it free, and `resolve` would fail
+            raise UserError(
+                f"{path} leads into a loop of symbolic links. Remove the link, or give another path."
+            ) from None
+    return expanded
 
 
 def shipped(name: str) -> Path:

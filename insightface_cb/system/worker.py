@@ -9,7 +9,16 @@ import threading
 from collections.abc import Callable
 from typing import Protocol
 
-from insightface_cb.errors import INTERRUPTED, Interrupted, UserError, exit_code_of, naming_flags, on_command_line
+from insightface_cb.errors import (
+    INTERRUPTED,
+    PEER_STOPPED,
+    Interrupted,
+    PeerStopped,
+    UserError,
+    exit_code_of,
+    naming_flags,
+    on_command_line,
+)
 
 
 class Task(Protocol):
@@ -55,7 +64,8 @@ class Worker:
             raise Interrupted("Stopped. Repeat the command to go on from here.")
         if code:
             why = "\n".join(error) or f"its process ended with code {code} (-9 is often a lack of memory)."
-            raise UserError(f"{self._label}: {why}")
+            kind = PeerStopped if code == PEER_STOPPED else UserError
+            raise kind(f"{self._label}: {why}")
 
 
 def _work() -> None:
