@@ -9,7 +9,7 @@ import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from insightface_cb.errors import UserError, some
@@ -17,8 +17,7 @@ from insightface_cb.system.files import MARKER, atomic_file, flush, inherit_acce
 
 LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
 _BLOCK = 1 << 18
-# Release 0.1.0 kept no stamps. In its folders of these kinds, a file that is newer than the last one was changed.
-_WRITTEN_LAST = {"crops": MARKER, "embeddings": MARKER, "results": "results.json"}
+_EDITED_BY_HAND = ("crops", "embeddings", "results")  # kinds that are replaced only if stamps show them unchanged
 
 
 def _listing(folder: Path) -> Iterator[str]:
@@ -57,30 +56,26 @@ class _Marker:
     kind: str
     names: set[str]
     stamps: dict[str, str]
+    predates_stamps: bool = field(default=False, compare=False)  # release 0.1.0 wrote it
 
     @classmethod
     def read(cls, folder: Path, kind: str) -> "_Marker":
         if folder.exists() and not folder.is_dir():
             raise UserError(f"{folder} is a file, and a folder is needed. Choose another output path.")
         record = read_record(folder / MARKER, kind)
-        return cls(folder, kind, set(record.get("files", [])), record.get("stamps", {}))
+        return cls(folder, kind, set(record.get("files", [])), record.get("stamps", {}), "stamps" not in record)
 
     def write(self) -> None:
         write_record(self.folder / MARKER, self.kind, {"files": sorted(self.names), "stamps": self.stamps})
 
-    def _was_changed(self, name: str) -> bool:
-        path = self.folder / name
-        if not path.is_file():
-            return False
-        if name in self.stamps:
-            return _stamp(path) != self.stamps[name]
-        last = _WRITTEN_LAST.get(self.kind)
-        if last is None or self.stamps or not (self.folder / last).exists():
-            return False
-        return path.stat().st_mtime > (self.folder / last).stat().st_mtime + 2
-
     def refuse_changed(self, names: Iterable[str]) -> None:
-        changed = sorted(filter(self._was_changed, names))
+        present = sorted(name for name in names if (self.folder / name).is_file())
+        if present and self.predates_stamps and self.kind in _EDITED_BY_HAND:
+            raise UserError(
+                f"{self.folder} is from release 0.1.0, which kept no record that shows whether you changed its files "
+                f"({some(present)}). Move them away or delete them, or choose another output folder."
+            )
+        changed = [name for name in present if name in self.stamps and _stamp(self.folder / name) != self.stamps[name]]
         if changed:
             raise UserError(
                 f"{self.folder} holds files that were changed after we wrote them ({some(changed)}), and the changes "
@@ -231,10 +226,7 @@ def _marker_of(path: Path) -> Path:
 
 
 def _is_as_written(path: Path) -> bool:
-    if record := read_record(_marker_of(path), "file"):
-        return bool(_stamp(path) == record["stamp"])
-    # Release 0.1.0 left no marker. A list may have gained rows since, while a page or a model is seldom edited.
-    return path.suffix.lower() != ".csv"
+    return read_record(_marker_of(path), "file").get("stamp") == _stamp(path)
 
 
 def check_output(path: Path, signature: bytes) -> None:
@@ -243,7 +235,7 @@ def check_output(path: Path, signature: bytes) -> None:
         return
     if not (path.is_file() and signature in path.read_bytes() and _is_as_written(path)):
         raise UserError(
-            f"{path} exists, and this command did not write it, or it was changed since. "
+            f"{path} exists, and this command did not write it, or it may have been changed since. "
             "Move it away, or choose another path."
         )
 

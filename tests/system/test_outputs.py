@@ -28,14 +28,16 @@ def test_a_changed_file_is_kept_even_with_its_size_and_time():
     assert Path("out/b").read_text() == "owt"
 
 
-def test_a_folder_without_stamps_goes_by_the_times():
+def test_what_has_no_stamp_is_kept():
     Path("out").mkdir()
     Path("out/a").write_text("one")
     files.write_record(Path("out", files.MARKER), "crops", {"files": ["a"]})
-    outputs.check_replaceable(Path("out"), "crops")
-    os.utime(Path("out", files.MARKER), (0, 0))
-    with pytest.raises(UserError, match="changed after"):
+    with pytest.raises(UserError, match=r"release 0\.1\.0.*\(a\)"):
         write("out", a="new")
+    Path("page.html").write_bytes(b"head, edited")
+    with pytest.raises(UserError, match="Move it away"):
+        outputs.write_output(Path("page.html"), b"head", b"head")
+    assert (Path("out/a").read_text(), Path("page.html").read_text()) == ("one", "head, edited")
 
 
 def test_a_replacement_is_private_while_written_and_keeps_the_permissions():
