@@ -105,6 +105,19 @@ def test_intervals_cover_the_truth_95_times_in_100(rng, trainings, training_nois
     assert 0.93 <= covered / 1500 <= 0.985
 
 
+@given(seeds, st.integers(2, 3), st.integers(1, 12), st.sampled_from([0.02, 0.5, 0.98]))
+def test_an_interval_of_a_share_is_students_within_what_a_share_can_be(seed, trainings, items, share):
+    first, second = 100.0 * (np.random.default_rng(seed).random((2, trainings, items)) < share)
+    alone = intervals.of_measure([first], 100)
+    assert 0 <= alone.low <= alone.estimate <= alone.high <= 100
+    difference = intervals.paired([first], [second], 100)
+    assert -100 <= difference.low <= difference.estimate <= difference.high <= 100
+    if items > 1 and first[0].std():
+        expected = stats.ttest_1samp(first[0], 0).confidence_interval()
+        one_seed = intervals.of_measure([first[:1]], 100)
+        assert [one_seed.low, one_seed.high] == pytest.approx(np.clip(expected, 0, 100))
+
+
 def test_intervals_of_a_spread_and_of_clusters_cover_too(rng):
     rates, clusters, covered = (
         np.array([[0.9, 0.8, 0.85, 0.7], [0.9, 0.86, 0.88, 0.8]]),
