@@ -26,8 +26,10 @@ def pair_scores(vectors: np.ndarray, first: np.ndarray, second: np.ndarray) -> n
         used[rows] = True
         return vectors[used], (np.cumsum(used, dtype=np.int32) - 1)[rows]
 
-    (left, rows), (right, columns) = compact(first), compact(second)
-    scores, height = np.empty(len(first), np.float32), max(1, _SCORES_AT_ONCE // len(right))
+    left, rows = compact(first)
+    right, columns = compact(second)
+    scores = np.empty(len(first), np.float32)
+    height = max(1, _SCORES_AT_ONCE // len(right))
     for top in range(0, len(left), height):
         products = (left[top : top + height] @ right.T).ravel()
         for start in range(0, len(first), _PAIRS_AT_ONCE):
@@ -102,10 +104,12 @@ def among_distractors(
     genuine[~(usable[probe] & usable[mate])] = -1.5  # an image without a face matches nothing
     order = np.lexsort((genuine, probe))
     probe, genuine = probe[order], genuine[order]
-    keyed, ascending = probe * 4.0 + genuine, np.sort(genuine)  # `keyed` sorts by probe, then by score
+    keyed = probe * 4.0 + genuine  # sorts by probe, then by score
+    ascending = np.sort(genuine)
     first_of = np.searchsorted(probe, np.arange(len(probes)))
     closer, above = np.zeros((2, len(genuine)), np.int64)
-    floors, lowest = np.full(len(probes), -2, np.float32), np.float32(-2)
+    floors = np.full(len(probes), -2, np.float32)  # below its floor, no score changes a probe's ranks
+    lowest = np.float32(-2)  # and below this, none changes the ROC
     for block in _blocks(distractors, keep, max(256, _SCORES_AT_ONCE // 4 // len(probes))):
         scores = probes @ block.T
         hits = np.flatnonzero(scores >= np.minimum(floors, lowest)[:, None])

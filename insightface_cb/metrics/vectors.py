@@ -14,7 +14,9 @@ def check_features(features: np.ndarray, source: object) -> None:
     for start in range(0, len(features), _BLOCK):
         block = np.asarray(features[start : start + _BLOCK], np.float32)
         lengths = np.einsum("ij,ij->i", block, block)
-        for row in np.flatnonzero(~np.isfinite(lengths) | (lengths == 0))[:1]:
+        unusable = ~np.isfinite(lengths) | (lengths == 0)
+        if unusable.any():
+            row = int(unusable.argmax())
             what = "has length zero" if lengths[row] == 0 else "holds NaN or infinity"
             raise UserError(f"{source}, row {start + row} (counting from 0): the vector {what}. Remove or replace it.")
 

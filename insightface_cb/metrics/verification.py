@@ -66,7 +66,8 @@ def ten_fold(distances: np.ndarray, same: np.ndarray) -> TenFold:
         raise UserError(
             f"The distance of pair {np.argmin(np.isfinite(distances)) + 1} is not finite. Check the vectors."
         )
-    folds, width = assign_folds(same), len(THRESHOLDS) + 1
+    folds = assign_folds(same)
+    width = len(THRESHOLDS) + 1
     accepted_from = np.searchsorted(THRESHOLDS, distances, side="right")
     gains = np.bincount(folds * width + accepted_from, np.where(same, 1, -1), FOLDS * width)
     gains = gains.reshape(FOLDS, width).cumsum(axis=1)[:, :-1]  # right answers, less those at "reject everything"

@@ -85,8 +85,3 @@ def open_model(
         raise UserError(f'There is no {option("device", device)}. Give "cpu", or a GPU such as "gpu:0".')
     opened = open_files(model_files(model), int(number[1]) if number else None, input_range, channels)
     return Mirrored(opened) if mirror else opened
-
-
-def model_key(model: AnyPath, *, input_range: str | None = None, channels: str | None = None) -> str:
-    """The fingerprint of the model without the mirror."""
-    return open_model(model, mirror=False, input_range=input_range, channels=channels).fingerprint

@@ -10,6 +10,8 @@ from insightface_cb.data.reader import ImageReader
 from insightface_cb.errors import UserError
 from insightface_cb.formats.mxnet_checkpoint import Checkpoint
 from insightface_cb.formats.onnx_export import to_onnx
+from insightface_cb.metrics.labels import rank_in_sorted
+from insightface_cb.metrics.vectors import unit
 from insightface_cb.models.checkpoints import checkpoint_graph, model_files
 from insightface_cb.models.embeddings import Embedder
 from insightface_cb.specs import CROP, NETWORKS
@@ -72,10 +74,9 @@ def read_pretrained(model: AnyPath) -> Pretrained:
 def _some_of_each(labels: np.ndarray) -> np.ndarray:
     """At most MOST_IMAGES_FOR_A_CENTRE rows of each identity, spread over its images."""
     by_identity = np.argsort(labels, kind="stable")
-    counts = np.bincount(labels)
-    places = np.arange(len(labels)) - np.repeat(np.cumsum(counts) - counts, counts)
-    strides = np.repeat(-(-counts // MOST_IMAGES_FOR_A_CENTRE), counts)
-    return by_identity[places % strides == 0]
+    strides = -(-np.bincount(labels) // MOST_IMAGES_FOR_A_CENTRE)
+    ascending = labels[by_identity]
+    return by_identity[rank_in_sorted(ascending) % strides[ascending] == 0]
 
 
 def mean_embeddings(manifest: Manifest, embedder: Embedder, size: int) -> np.ndarray:
@@ -87,6 +88,6 @@ def mean_embeddings(manifest: Manifest, embedder: Embedder, size: int) -> np.nda
     for start in range(0, len(rows), _BATCH):
         batch = rows[start : start + _BATCH]
         vectors = embedder(np.stack([decode_crop(reader, row, reader.read(row)) for row in batch.tolist()]))
-        np.add.at(sums, manifest.labels[batch], vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
+        np.add.at(sums, manifest.labels[batch], unit(vectors))
         progress.advance(len(batch))
-    return sums / np.linalg.norm(sums, axis=1, keepdims=True).clip(min=1e-12)
+    return unit(sums)

@@ -1,4 +1,4 @@
-"""What a model is fed, and what its fingerprint covers."""
+"""A model's preprocessing, and what its fingerprint covers."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from insightface_cb.commands.models import embed, export
 from insightface_cb.errors import UserError
-from insightface_cb.models.embedder import model_key, open_model
+from insightface_cb.models.embedder import open_model
 from insightface_cb.system import runtime
 from insightface_cb.system.digests import same_model
 
@@ -26,9 +26,7 @@ def vectors(model, **options):
 
 
 def fingerprint(model, **options):
-    found = open_model(model, mirror=False, **options).fingerprint
-    assert found == model_key(model, **options)
-    return found
+    return open_model(model, mirror=False, **options).fingerprint
 
 
 def released_fingerprint(*files):
@@ -73,7 +71,7 @@ def test_a_model_whose_cosines_all_run_high_needs_the_option(onnx_model, crops, 
     assert "--input-range" in cli.fails("embed", crops, "out", "--model", "weak.onnx")
     assert cli("embed", crops, "out", "--model", "weak.onnx", "--input-range", "-1..1")["images"] == 114
     with pytest.raises(UserError, match="`input_range`"):
-        model_key("weak.onnx")
+        open_model("weak.onnx")
 
 
 def test_the_options_decide_the_vectors_and_the_fingerprint(onnx_model):
