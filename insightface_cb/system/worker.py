@@ -21,7 +21,7 @@ from insightface_cb.errors import (
 )
 
 
-class Task(Protocol):
+class Runnable(Protocol):
     """Work that can be pickled."""
 
     @property
@@ -33,7 +33,7 @@ class Task(Protocol):
 class Worker:
     """A task in a process of its own, which saves and stops when this one ends, however it ends."""
 
-    def __init__(self, task: Task, devices: list[str], threads: int | None = None) -> None:
+    def __init__(self, task: Runnable, devices: list[str], threads: int | None = None) -> None:
         environment = dict(os.environ)
         if threads:
             environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
