@@ -14,11 +14,14 @@ if TYPE_CHECKING:
     from insightface_cb.commands.data import align, check, pack, stats
     from insightface_cb.commands.gallery import (
         add_to_gallery,
+        apply_to_gallery,
         build_gallery,
         calibrate_gallery,
         export_gallery,
         identify,
+        merge_in_gallery,
         remove_from_gallery,
+        rename_in_gallery,
         resample_gallery,
     )
     from insightface_cb.commands.gallery_methods import evaluate_gallery, tune_gallery
@@ -39,11 +42,14 @@ _NAMES = {
     "commands.data": ("align", "check", "pack", "stats"),
     "commands.gallery": (
         "add_to_gallery",
+        "apply_to_gallery",
         "build_gallery",
         "calibrate_gallery",
         "export_gallery",
         "identify",
+        "merge_in_gallery",
         "remove_from_gallery",
+        "rename_in_gallery",
         "resample_gallery",
     ),
     "commands.gallery_methods": ("evaluate_gallery", "tune_gallery"),

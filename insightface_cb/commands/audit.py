@@ -45,11 +45,11 @@ class AuditResult:
 
 def _stored_embeddings(source: Path, images: Path | None, reading: ManifestOptions) -> "Embeddings":
     from insightface_cb.data.paths import with_root
-    from insightface_cb.models.embeddings import is_embeddings, read_embeddings
+    from insightface_cb.gallery.enrolment import source_embeddings
+    from insightface_cb.gallery.store.folder import is_gallery
+    from insightface_cb.models.embeddings import read_embeddings
 
-    if is_embeddings(source / "source") and (source / "source" / "state.npy").is_file():  # a gallery
-        source = source / "source"
-    embeddings = read_embeddings(source, **reading)
+    embeddings = source_embeddings(source)[0] if is_gallery(source) else read_embeddings(source, **reading)
     return replace(embeddings, manifest=with_root(embeddings.manifest, images))
 
 
@@ -115,7 +115,9 @@ def audit(
     root = None if images is None else as_path(images)
     file = None if decisions is None else as_path(decisions)
     outputs.check_replaceable(out, KIND, [source, *filter(None, [root, file])])
-    if is_embeddings(source):
+    from insightface_cb.gallery.store.folder import is_gallery
+
+    if is_embeddings(source) or is_gallery(source):
         for name, value in {"model": model, "landmarks": landmarks}.items():
             if value is not None:
                 raise UserError(f"{source} holds embeddings already. Leave out {option(name)}, or give the photos.")

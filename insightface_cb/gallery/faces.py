@@ -1,30 +1,23 @@
 """Photos -> the vectors and boxes of their faces, under the gallery's own model."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from insightface_cb.data.crops import NO_FACE, Cropper
-from insightface_cb.data.manifest import Manifest
 from insightface_cb.errors import UserError
-from insightface_cb.faces import detection
+from insightface_cb.faces import crop_check, detection
 from insightface_cb.faces.alignment import Face
 from insightface_cb.formats import images
-from insightface_cb.models.embedder import ModelLike, as_embedder
+from insightface_cb.gallery.contents import Photos, stacked
+from insightface_cb.gallery.snapshot import Box
+from insightface_cb.metrics.vectors import check_features
 from insightface_cb.models.embeddings import Embedder
-from insightface_cb.system.digests import same_model
+from insightface_cb.specs import CROP
 from insightface_cb.system.progress import Progress
 
-Box = tuple[float, float, float, float]
 _BATCH = 32
-
-
-def check_model(ours: str | None, theirs: str | None, source: object) -> None:
-    if ours and theirs and not same_model(ours, theirs):
-        raise UserError(
-            f"The vectors of {source} are from model {theirs}, and the gallery's from {ours}. "
-            "Use its model, with the same mirroring, input range and channels."
-        )
 
 
 def _box(face: Face) -> Box:
@@ -51,14 +44,22 @@ def _pixels(photo: np.ndarray | bytes) -> np.ndarray:
     return np.ascontiguousarray(pixels)
 
 
-def faces_in_photo(photo: np.ndarray | bytes, model: ModelLike, expected: str | None) -> tuple[np.ndarray, list[Box]]:
-    """A vector and a box for each face, the subject first. `expected` is the fingerprint of the gallery's model."""
+def faces_in_photo(photo: np.ndarray | bytes, embedder: Embedder) -> tuple[np.ndarray, list[Box]]:
+    """A vector and a box for each face, the subject first."""
     pixels = _pixels(photo)
-    embedder = as_embedder(model)
-    check_model(expected, embedder.fingerprint, "the photo")
     faces = detection.find_faces(pixels)
-    vectors = _embedded([face.crop(pixels) for face in faces], embedder)
-    return np.concatenate(vectors) if faces else np.empty(0), [_box(face) for face in faces]
+    return stacked(_embedded([face.crop(pixels) for face in faces], embedder)), [_box(face) for face in faces]
+
+
+def subject_of(photo: np.ndarray | bytes, identity: object, embedder: Embedder) -> Photos:
+    """A photo's main face, to enrol. An aligned crop is taken as it is, as it would be from a file."""
+    pixels = _pixels(photo)
+    is_crop = pixels.shape[:2] == (CROP, CROP) and not crop_check.is_blank(pixels)
+    crops = [pixels] if is_crop and crop_check.are_aligned([pixels]).all() else []
+    crops = crops or [face.crop(pixels) for face in detection.detect([pixels])[0]]
+    if not crops:
+        raise UserError(f"The photo cannot be enrolled: {NO_FACE}. Give one that shows a face.")
+    return replace(Photos.of_arrays(embedder(crops[0][None]), [identity]), model=embedder.fingerprint)
 
 
 @dataclass(frozen=True)
@@ -69,25 +70,29 @@ class FoundFaces:
     rows: list[int]
     boxes: list[Box | None]
     counts: np.ndarray  # of the faces in each photo, embedded or not
-    failed: dict[int, str]  # why a photo gave none
 
 
-def faces_in_files(manifest: Manifest, embedder: Embedder, *, all_faces: bool) -> FoundFaces:
-    """Each photo's subject, or all its faces."""
-    cropper = Cropper(manifest, detection.detect_all)
-    progress = Progress("embedding", len(manifest))
-    counts = np.zeros(len(manifest), int)
-    vectors, rows, boxes = [], [], []
-    for batch in cropper.batches(np.arange(len(manifest))):
-        chosen = []
-        for crop in batch:
-            if all_faces or not counts[crop.row]:
-                chosen.append(crop)
-            counts[crop.row] += 1
-        vectors += _embedded([crop.pixels for crop in chosen], embedder)
-        rows += [crop.row for crop in chosen]
-        boxes += [_box(crop.face) if crop.face else None for crop in chosen]
-        progress.advance(len({crop.row for crop in batch}))
-    if not rows and NO_FACE not in cropper.failed.values():
-        raise cropper.error("No image could be read")
-    return FoundFaces(np.concatenate(vectors) if rows else np.empty(0), rows, boxes, counts, cropper.failed)
+def faces_in_files(cropper: Cropper, embedder: Embedder, *, all_faces: bool = False) -> FoundFaces:
+    """Each photo's subject, or all its faces. The photos that give none are then in `cropper.failed`."""
+    total = len(cropper.manifest)
+    progress = Progress("embedding", total)
+    counts = np.zeros(total, int)
+    rows: list[int] = []
+    boxes: list[Box | None] = []
+
+    def vectors() -> Iterator[np.ndarray]:
+        for batch in cropper.batches(np.arange(total)):
+            chosen = []
+            for crop in batch:
+                if all_faces or not counts[crop.row]:
+                    chosen.append(crop)
+                counts[crop.row] += 1
+            yield from _embedded([crop.pixels for crop in chosen], embedder)
+            rows.extend(crop.row for crop in chosen)
+            boxes.extend(_box(crop.face) if crop.face else None for crop in chosen)
+            progress.advance(len({crop.row for crop in batch}))
+
+    features = stacked(vectors())
+    if rows:
+        check_features(features, "the model's output")
+    return FoundFaces(features, rows, boxes, counts)

@@ -1,207 +1,323 @@
-"""A sampled gallery in memory: build it, change it, and ask it who someone is.
+"""The gallery: the one way to build it, change it, and ask it who someone is.
 
-What reads files or photos is imported when it is first used, so that a gallery of arrays needs no OpenCV.
+What reads photos is imported when it is first used, so that a gallery of arrays needs no OpenCV.
 """
 
-import unicodedata
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from insightface_cb.errors import UserError, option, some
-from insightface_cb.gallery import thresholds as calibration
-from insightface_cb.gallery.answers import Candidate, Identified
-from insightface_cb.gallery.copies import ROUNDING, closest_arrivals
+from insightface_cb.data.decisions import read_decisions
+from insightface_cb.errors import UserError, option
+from insightface_cb.gallery import calibration
+from insightface_cb.gallery.admission import Admission, check_model
+from insightface_cb.gallery.calibration import Calibration
+from insightface_cb.gallery.changes import Change, Edit
+from insightface_cb.gallery.contents import Contents, Header, Photos, Refusal, View, blocks_of, checked_name, stacked
+from insightface_cb.gallery.lookalikes import MAX_PAIRS, Lookalikes
 from insightface_cb.gallery.methods.sampling import Sampling
-from insightface_cb.gallery.resampling import Earlier, Resampling, untouched_labels
-from insightface_cb.gallery.scale import Scale
-from insightface_cb.gallery.search import half_squares, nearest, nearest_people
-from insightface_cb.gallery.thresholds import DEFAULT_FPIR
-from insightface_cb.metrics.vectors import check_features, unit
+from insightface_cb.gallery.replacement import check_nothing_lost
+from insightface_cb.gallery.snapshot import Identified, Snapshot
+from insightface_cb.gallery.store.database import Database
+from insightface_cb.gallery.store.folder import Folder, is_gallery
+from insightface_cb.gallery.store.memory import Memory
+from insightface_cb.metrics.usability import Usability
+from insightface_cb.specs import DEFAULT_FPIR
 from insightface_cb.system.files import AnyPath, as_path
+from insightface_cb.system.progress import note
 
 if TYPE_CHECKING:
-    from insightface_cb.gallery.storage.folder import Origin
     from insightface_cb.models.embedder import ModelLike
 
-_AT_ONCE = 1 << 14
+
+@dataclass(frozen=True)
+class _Moment:
+    """All that a search needs, of one revision."""
+
+    header: Header
+    snapshot: Snapshot
+    usability: Usability | None
 
 
-def labelled(features: np.ndarray, identities: Sequence[Any] | np.ndarray) -> tuple[np.ndarray, list[Any], np.ndarray]:
-    """Checked features, the sorted distinct identities, and each row's position among them."""
-    features = np.asanyarray(features)
-    check_features(features, "features")
-    if len(identities) != len(features):
-        raise UserError(f"There are {len(features):,} vectors and {len(identities):,} identities. Give one for each.")
-    names, labels = np.unique(np.asarray(identities), return_inverse=True)
-    return features, names.tolist(), labels
+def _names(identities: Any) -> list[str]:
+    """Of one identity, or of several."""
+    several = isinstance(identities, Iterable) and not isinstance(identities, str | bytes)
+    return list(dict.fromkeys(map(checked_name, identities if several else [identities])))
 
 
-@dataclass(eq=False)
 class Gallery:
-    """`vectors[i]` stands for `names[labels[i]]`, with ascending labels. The sources are what it was built from."""
+    """Make one with `build`, `load` or `open`. Threads may share it: a search sees a change whole or not at all."""
 
-    names: list[Any] = field(repr=False)
-    labels: np.ndarray = field(repr=False)
-    vectors: np.ndarray = field(repr=False)
-    sampling: Sampling
-    sources: np.ndarray = field(repr=False)
-    source_labels: np.ndarray = field(repr=False)
-    kept: np.ndarray = field(repr=False)  # for each source vector, False if it was dropped
-    clusters: np.ndarray = field(repr=False)  # for each source vector, what the method made of it
-    scale: Scale | None = field(default=None, repr=False)
-    thresholds: dict[float, float] = field(default_factory=dict)  # by FPIR, as far as calibrated
-    model: str | None = None  # the fingerprint of the model that made the vectors, if known
-    edited: bool | None = False  # by add or remove; None where release 0.1.0, which kept no record, may have
-    origin: "Origin | None" = field(default=None, repr=False)  # the folder that it was loaded from or saved to
+    def __init__(self, home: Memory | Folder) -> None:
+        self._home = home
+        self._lock = threading.RLock()
+        self._moment: _Moment | None = None
+        self._saved: dict[str, str] = {}  # the revision that each folder had when this gallery last read or wrote it
+        self._source: str | None = None
+        self._failed: Sequence[Refusal] = ()
+
+    # Making and keeping one
 
     @classmethod
     def build(
         cls, features: np.ndarray, identities: Sequence[Any] | np.ndarray, method: str | None = None, **options: Any
     ) -> "Gallery":
-        """From N × d features of any length and their N identities.
+        """In memory, from a copy of N × d features of any length, and their N identities.
 
         The options are `Sampling`'s. The method is "robust", or "prungen" if one of that one's parameters is given.
         """
-        features, names, labels = labelled(features, identities)
-        return cls._sampled(names, Resampling.plan(features, labels, Sampling.chosen(method, **options)))
+        sampling = Sampling.chosen(method, **options)
+        photos = Photos.of_arrays(features, identities)
+        if isinstance(features, np.memmap):
+            own = stacked(features[rows] for rows in blocks_of(np.arange(len(features))))
+        else:
+            own = np.array(photos.features, np.float32)
+        return cls.of_photos(replace(photos, features=own), sampling)
 
     @classmethod
-    def _sampled(cls, names: list[Any], work: Resampling) -> "Gallery":
-        kept = np.ones(len(work.labels), bool)
-        clusters = np.zeros(len(work.labels), np.int32)
-        parts = []
-        for one in work:
-            kept[one.rows] = one.kept
-            clusters[one.rows] = one.clusters
-            parts.append(one.vectors)
-        labels = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-        vectors = np.concatenate(parts)
-        return cls(names, labels, vectors, work.sampling, work.features, work.labels, kept, clusters, work.scale)
+    def of_photos(cls, photos: Photos, sampling: Sampling) -> "Gallery":
+        """As `build`, from usable faces whose features will not change."""
+        gallery = cls(Memory(Contents.sampled_from(photos, sampling)))
+        gallery._source = photos.source
+        gallery._failed = photos.failed
+        return gallery
 
     @classmethod
     def load(cls, path: AnyPath) -> "Gallery":
-        """Open a folder that `save` or the command wrote. Later changes to the folder do not reach this gallery."""
-        from insightface_cb.gallery.storage.folder import open_gallery
+        """A copy of a folder's gallery. Changes to either do not reach the other, until `save`."""
+        folder = Folder(as_path(path))
+        with folder.reading() as view:
+            if isinstance(view, Contents):
+                view.photos.paths(np.zeros(1, int))  # reads their list, while the folder has it
+            gallery = cls(Memory(view))
+            gallery._saved[str(folder.path.resolve())] = view.header.revision
+        return gallery
 
-        return open_gallery(as_path(path), photos=True)
+    @classmethod
+    def open(cls, path: AnyPath, *, create: bool = True) -> "Gallery":
+        """The folder's own gallery: a change is written at once, and a search sees those of other processes.
+
+        Where there is none, it starts one that is empty, unless not to `create`.
+        """
+        folder = Folder(as_path(path))
+        if create and not is_gallery(folder.path):
+            folder.create(Contents.empty(Sampling.chosen()))
+        with folder.reading():
+            return cls(folder)
 
     def save(self, path: AnyPath, *, discard_changes: bool = False) -> None:
-        """Write the command's folder. Changes there that this gallery lacks are refused, unless `discard_changes`."""
-        from insightface_cb.gallery.storage.saving import save_gallery
+        """Write the command's folder. What a gallery there would lose is refused, unless `discard_changes`."""
+        folder = Folder(as_path(path))
+        place = str(folder.path.resolve())
+        if isinstance(self._home, Folder) and self._home.path.resolve() == folder.path.resolve():
+            self._home.write_lists()
+            return
+        with self._home.reading() as view:
 
-        self.origin = save_gallery(self, as_path(path), discard_changes)
+            def check() -> None:
+                if not discard_changes and is_gallery(folder.path):
+                    with folder.reading() as old:
+                        self._check_replacing(path, old, view, self._saved.get(place))
 
-    def add(self, features: np.ndarray, identities: Any) -> None:
-        """Add N × d features, with N identities or one for all. A vector that its person has already counts once."""
+            folder.replace_with(view, self._failed, check)
+            self._saved[place] = view.header.revision
+
+    def _check_replacing(self, path: AnyPath, old: View, new: View, known: str | None) -> None:
+        if old.header.revision in (*self._saved.values(), new.header.revision):
+            return
+        if known:
+            raise UserError(
+                f"{path} has changed since this gallery was loaded or saved, and saving would undo that. "
+                f"Load it again and repeat your changes, or give {option('discard_changes', True)}."
+            )
+        register = new.register()
+        failed = [(refusal.identity, refusal.path) for refusal in self._failed]
+        photos = chain(register.rows(np.arange(len(register.states))), failed)
+        check_nothing_lost(path, old, self._source, chain(register.names, (name for name, _ in failed)), photos)
+
+    def reading(self) -> AbstractContextManager[Contents | Database]:
+        """Everything that it holds, as at one moment. Changes wait until the block ends."""
+        return self._home.reading()
+
+    @contextmanager
+    def as_database(self) -> Iterator[Database]:
+        """As `reading`, for looking things up. Arrays are first put in a temporary database."""
+        with self.reading() as view:
+            if isinstance(view, Database):
+                yield view
+            else:
+                with Memory(view).writing() as database:
+                    yield database
+
+    # Changing it
+
+    @contextmanager
+    def _editing(self, failed: list[Refusal] | None = None) -> Iterator[Edit]:
+        """All of a change is made, or none."""
+        with self._home.writing(failed) as database:
+            edit = Edit(database)
+            yield edit
+            edit.finish()
+        self._failed = ()
+
+    def add(self, features: np.ndarray, identities: Any, *, confirm: bool = False) -> Change:
+        """Add N × d features, with N identities or one for all. A vector that its person has already counts once.
+
+        Those that seem to show someone else than the enrolled person are held back, unless you `confirm` them.
+        """
         features = np.atleast_2d(features)
         if np.ndim(identities) == 0:
             identities = [identities] * len(features)
-        features, names, labels = labelled(features, [self._as_enrolled(name) for name in identities])
-        self.check_width(features, "features")
-        if isinstance(names[0], str) != isinstance(self.names[0], str):
-            raise UserError(f"The gallery's identities are like {self.names[0]!r}, and {names[0]!r} is another type.")
-        known = np.array([self._label_of.get(name, -1) for name in names])
-        gone = np.zeros(len(self.sources), bool)
-        for rows, _, distances in closest_arrivals(self.sources, self.source_labels, features, known[labels]):
-            gone[rows] = distances < ROUNDING
-        self._change(np.flatnonzero(~gone), set(names), features, [names[label] for label in labels])
+        photos = Photos.of_arrays(features, identities)
+        with self.reading() as view:
+            is_text = view.header.name_type == "str"
+            if view.header.identities and is_text != (photos.name_type == "str"):
+                kind = "text" if is_text else "numbers"
+                raise UserError(f"The gallery's identities are {kind}, and {identities[0]!r} is another type.")
+        change = self.add_photos(photos, confirm=confirm, compare=False)
+        if change.held_back or change.failed or change.skipped:
+            note(change.left_out())
+        return change
 
-    def remove(self, identity: Any) -> None:
-        """Remove one identity, or a list of them, with all their vectors."""
-        wanted = [identity] if np.ndim(identity) == 0 and not isinstance(identity, set) else identity
-        names = {self._as_enrolled(name) for name in wanted}
-        unknown = [repr(name) for name in names if name not in self._label_of]
-        if unknown:
-            raise UserError(f"The gallery has no {some(sorted(unknown))}, so nothing was removed. `names` lists all.")
-        if len(names) == len(self.names):
-            raise UserError("That would leave the gallery empty. Build a new one instead.")
-        gone = np.isin(self.source_labels, [self._label_of[name] for name in names])
-        self._change(np.flatnonzero(~gone), names, self.sources[:0], [])
+    def add_photos(self, photos: Photos, *, confirm: bool = False, sync: bool = False, compare: bool = True) -> Change:
+        """`sync` removes what has left their source. `compare` looks for the new faces under everybody's name."""
+        failed: list[Refusal] = []
+        with self._editing(failed if photos.source else None) as edit:
+            admission = Admission(edit, photos, confirm=confirm, sync=sync)
+            admission.run()
+            failed += edit.change.failed + edit.change.held_back
+            edit.finish()
+            if compare and len(admission.gained) * edit.header.identities <= MAX_PAIRS:
+                people = {name: edit.photos(name) for name in admission.gained}
+                found = Lookalikes(edit.database, people).identities() if people else []
+                edit.change.same_person = [(each.identity, each.other) for each in found]
+        return edit.change
 
-    def _as_enrolled(self, name: Any) -> Any:
-        """A folder keeps names with their accents composed, and no space at the ends."""
-        if name in self._label_of or not isinstance(name, str):
-            return name
-        return unicodedata.normalize("NFC", name).strip()
+    def enrol(self, photo: np.ndarray | bytes, identity: Any, model: "ModelLike", *, confirm: bool = False) -> Change:
+        """Add the subject of a photo, which is as in `identify_faces`. One that is not enrolled raises `UserError`."""
+        from insightface_cb.gallery.faces import subject_of
+        from insightface_cb.models.embedder import as_embedder
+        from insightface_cb.models.usability import measure_usability
 
-    def _change(self, rows: np.ndarray, touched: set[Any], features: np.ndarray, identities: list[Any]) -> None:
-        """Keep these source rows, and append `features`. A failure leaves the gallery as it was."""
-        staying = {self.names[label] for label in np.unique(self.source_labels[rows]).tolist()}
-        names = sorted(staying.union(identities))
-        label_of = {name: label for label, name in enumerate(names)}
-        relabel = np.array([label_of.get(name, -1) for name in self.names])
-        arriving = np.array([label_of[name] for name in identities], int)
-        labels = np.concatenate([relabel[self.source_labels[rows]], arriving])
-        sources = np.concatenate([self.sources[rows], features], dtype=np.float32)
-        earlier = self.carried_over(rows, len(features), untouched_labels(names, self.names, touched))
-        changed = self._sampled(names, Resampling.plan(sources, labels, self.sampling, earlier))
-        origin = self.origin.changed(rows, len(features)) if self.origin else None
-        self.__dict__ = vars(replace(changed, model=self.model, edited=True, origin=origin))  # and no cached property
+        embedder = as_embedder(model)
+        check_model(self.header.model, embedder.fingerprint, "the photo")
+        photos = subject_of(photo, identity, embedder)
+        usability = self.usability() or measure_usability(embedder)
+        change = self.add_photos(replace(photos, usability=usability), confirm=confirm)
+        if change.held_back:
+            raise UserError(f"The photo was {change.held_back[0].reason}.")
+        return change
 
-    def carried_over(self, rows: np.ndarray, added: int, was: np.ndarray) -> Earlier:
-        """What a gallery of these source rows, and `added` more, can take over from this one."""
-        clusters = np.pad(self.clusters[rows], (0, added))
-        return Earlier(self.vectors, self._edges, self.scale, was, clusters, np.pad(self.kept[rows], (0, added)))
+    def remove(
+        self, identity: Any = (), *, photos: Sequence[AnyPath] = (), of: Any = None, compare: bool = False
+    ) -> Change:
+        """Remove one identity or a list of them, and single `photos`; `of` says whose, where several have that path.
 
-    @cached_property
-    def _label_of(self) -> dict[Any, int]:
-        return {name: label for label, name in enumerate(self.names)}
+        `compare` looks for those people under the other names.
+        """
+        with self._editing() as edit:
+            removed = edit.remove(_names(identity), list(map(str, photos)), None if of is None else checked_name(of))
+            edit.finish()
+            if compare:
+                edit.change.still_shown = []
+            if compare and removed and edit.header.identities:
+                edit.change.still_shown = Lookalikes(edit.database, removed).everywhere()
+        return edit.change
 
-    @cached_property
-    def _halves(self) -> np.ndarray:
-        return half_squares(self.vectors)
+    def rename(self, old: Any, new: Any) -> Change:
+        with self._editing() as edit:
+            edit.rename(checked_name(old), checked_name(new))
+        return edit.change
 
-    @cached_property
-    def _edges(self) -> np.ndarray:
-        return np.searchsorted(self.labels, np.arange(len(self.names) + 1))
+    def merge(self, keep: Any, others: Any) -> Change:
+        """Make one other identity, or a list of them, part of `keep`."""
+        with self._editing() as edit:
+            edit.merge(checked_name(keep), _names(others))
+        return edit.change
 
-    def check_width(self, features: np.ndarray, source: object) -> None:
-        if features.shape[1] != self.vectors.shape[1]:
-            raise UserError(
-                f"The vectors of {source} have {features.shape[1]} dimensions and the gallery's "
-                f"{self.vectors.shape[1]}. Embed both with one model."
-            )
+    def apply(self, decisions: AnyPath) -> Change:
+        """Carry out a file of `action,identity,path,to`."""
+        file = as_path(decisions)
+        lines = read_decisions(file)
+        with self._editing() as edit:
+            edit.apply(lines, file)
+        return edit.change
 
-    def _unit_blocks(self, probes: np.ndarray, source: object) -> Iterator[np.ndarray]:
-        probes = np.atleast_2d(probes)
-        check_features(probes, source)
-        self.check_width(probes, source)
-        return (unit(probes[start : start + _AT_ONCE]) for start in range(0, len(probes), _AT_ONCE))
+    def resample(self, method: str | None = None, **options: Any) -> Change:
+        """Change the method, which is given as in `build`."""
+        sampling = Sampling.chosen(method, **options)
+        with self._editing() as edit:
+            edit.resample(sampling)
+        return edit.change
+
+    # Thresholds
+
+    def _moment_of(self, view: View) -> _Moment:
+        with self._lock:
+            known = self._moment
+            if known is None or known.header.revision != view.header.revision:
+                known = self._moment = _Moment(view.header, view.snapshot(), view.usability())
+            return known
+
+    def _now(self) -> _Moment:
+        with self.reading() as view:
+            return self._moment_of(view)
+
+    def _with_threshold(self, threshold: float | None, fpir: float) -> tuple[_Moment, float]:
+        if threshold is not None:
+            if not threshold >= 0:
+                raise UserError(f"{option('threshold', threshold)} is not a distance. Give one from 0 to 2.")
+            return self._now(), threshold
+        with self.reading() as view, self._lock:
+            moment = self._moment_of(view)
+            known = moment.header.thresholds
+            known |= view.header.thresholds
+            if fpir in known:
+                return moment, known[fpir]
+            known[fpir] = calibration.threshold(view, moment.snapshot, fpir)
+        self._home.remember(moment.header.revision, fpir, known[fpir])
+        return moment, known[fpir]
+
+    def calibrate(self, fpir: float = DEFAULT_FPIR, *, strangers: np.ndarray | None = None) -> float:
+        """A threshold that aims to name at most the share `fpir` of strangers.
+
+        It is estimated from the gallery's people, or measured on features of real `strangers`, one for each.
+        """
+        if strangers is None:
+            return self._with_threshold(None, fpir)[1]
+        strangers = np.atleast_2d(strangers)
+        return self.calibration(fpir, Photos.of_arrays(strangers, np.arange(len(strangers)))).threshold
+
+    def calibration(self, fpir: float = DEFAULT_FPIR, strangers: Photos | None = None) -> Calibration:
+        """As `calibrate`, with the share of known people that the threshold finds."""
+        if strangers is not None:
+            with self._home.writing() as database:
+                return calibration.on_strangers(database, strangers, fpir)
+        threshold = self.calibrate(fpir)
+        with self.reading() as view:
+            return calibration.described(view, self._moment_of(view).snapshot, fpir, threshold)
+
+    # Searching it
 
     def search(self, probes: np.ndarray, source: object = "probes") -> tuple[np.ndarray, np.ndarray]:
-        """Each probe's nearest label and its distance. `source` names the probes in an error."""
-        found = [nearest(self.vectors, block, self._halves) for block in self._unit_blocks(probes, source)]
-        rows = np.concatenate([rows for rows, _ in found])
-        return self.labels[rows], np.concatenate([distances for _, distances in found])
-
-    def calibrate(self, fpir: float = DEFAULT_FPIR) -> float:
-        """A threshold that aims to name at most the share `fpir` of strangers, estimated from the gallery's people."""
-        if fpir not in self.thresholds:
-            kept = self.kept if self.sampling.prunes or self.sampling.robust else None
-            rows = calibration.held_out(self.sources, self.source_labels, kept, calibration.photos_needed(fpir))
-            photos = unit(self.sources[rows])
-            owners = self.source_labels[rows]
-            self.thresholds[fpir] = calibration.calibrate(self.vectors, self.labels, photos, owners, fpir)
-        return self.thresholds[fpir]
-
-    def _limit(self, threshold: float | None, fpir: float) -> float:
-        if threshold is None:
-            return self.calibrate(fpir)
-        if not threshold >= 0:
-            raise UserError(f"{option('threshold', threshold)} is not a distance. Give one from 0 to 2.")
-        return threshold
+        """Each probe's nearest position in `names`, and its distance. `source` names the probes in an error."""
+        snapshot = self._now().snapshot
+        if not snapshot.names:
+            raise UserError("The gallery is empty. Add somebody first.")
+        labels, distances = snapshot.nearest(snapshot.checked(probes, source), 1)
+        return labels[:, 0], distances[:, 0]
 
     def identify(
         self, probes: np.ndarray, threshold: float | None = None, fpir: float = DEFAULT_FPIR, source: object = "probes"
     ) -> tuple[list[Any], np.ndarray]:
-        """Each probe's identity, or None unless its distance is strictly below the threshold, and that distance."""
-        labels, distances = self.search(probes, source)
-        known = distances < self._limit(threshold, fpir)
-        return [self.names[label] if sure else None for label, sure in zip(labels, known, strict=True)], distances
+        """Each probe's identity or None, and its distance. `rank` also says why there is no name."""
+        moment, limit = self._with_threshold(threshold, fpir)
+        return moment.snapshot.identities(moment.snapshot.checked(probes, source), limit, moment.usability)
 
     def rank(
         self,
@@ -212,24 +328,31 @@ class Gallery:
         fpir: float = DEFAULT_FPIR,
         source: object = "probes",
     ) -> list[Identified]:
-        """As `identify`, with each probe's `top` nearest people."""
+        """As `identify`, with each probe's status and its `top` nearest people."""
+        return self.answers(probes, top, threshold, fpir, source)[1]
+
+    def answers(
+        self,
+        probes: np.ndarray,
+        top: int,
+        threshold: float | None,
+        fpir: float,
+        source: object,
+        model: str | None = None,
+        usability: Usability | None = None,
+    ) -> tuple[float, list[Identified]]:
+        """The threshold, and `rank`'s answers. The probes' `model` is checked, and its check of faces is used."""
         if top < 1:
             raise UserError(f"{option('top', top)} asks for no candidate. Give 1 or more.")
-        if top == 1:
-            labels, distances = self.search(probes, source)
-            found = [(labels[:, None], distances[:, None])]
-        else:
-            blocks = self._unit_blocks(probes, source)
-            found = [nearest_people(self.vectors, self._halves, self._edges, block, top) for block in blocks]
-        limit = self._limit(threshold, fpir)
-        answers = []
-        for people, distances in found:
-            for labels, lengths, known in zip(
-                people.tolist(), distances.tolist(), distances[:, 0] < limit, strict=True
-            ):
-                candidates = tuple(map(Candidate, (self.names[label] for label in labels), lengths))
-                answers.append(Identified(candidates[0].identity if known else None, lengths[0], candidates))
-        return answers
+        moment, limit = self._with_threshold(threshold, fpir)
+        check_model(moment.header.model, model, source)
+        probes = moment.snapshot.checked(probes, source)
+        return limit, moment.snapshot.answers(probes, top, limit, moment.usability or usability)
+
+    def usability(self) -> Usability | None:
+        """The check of faces under its model, if it has met that model."""
+        with self.reading() as view:
+            return view.usability()
 
     def identify_faces(
         self,
@@ -240,22 +363,61 @@ class Gallery:
         threshold: float | None = None,
         fpir: float = DEFAULT_FPIR,
     ) -> list[Identified]:
-        """Every face of a photo, the main subject first, with its box, its `top` candidates and its name or None.
+        """Every face of a photo, the main subject first, with its box, its status and its `top` candidates.
 
         `photo` is (H, W, 3) uint8 RGB, or the bytes of an image file. Open the model once, with `open_model`.
         """
         from insightface_cb.gallery.faces import faces_in_photo
+        from insightface_cb.models.embedder import as_embedder
+        from insightface_cb.models.usability import measure_usability
 
-        features, boxes = faces_in_photo(photo, model, self.model)
+        embedder = as_embedder(model)
+        moment = self._now()
+        check_model(moment.header.model, embedder.fingerprint, "the photo")
+        features, boxes = faces_in_photo(photo, embedder)
         if not boxes:
             return []
-        answers = self.rank(features, top, threshold=threshold, fpir=fpir, source="the model")
+        usability = moment.usability or measure_usability(embedder)
+        _, answers = self.answers(features, top, threshold, fpir, "the photo", embedder.fingerprint, usability)
         return [replace(answer, box=box) for answer, box in zip(answers, boxes, strict=True)]
 
     def to_faiss(self) -> Any:
         """An exact faiss index whose ids are positions in `names`. It takes unit probes, and squares its distances."""
-        import faiss
+        return self._now().snapshot.to_faiss()
 
-        index = faiss.IndexIDMap(faiss.IndexFlatL2(self.vectors.shape[1]))
-        index.add_with_ids(np.ascontiguousarray(self.vectors), self.labels.astype(np.int64))
-        return index
+    # What it holds now
+
+    @property
+    def names(self) -> list[Any]:
+        return list(self._now().snapshot.names)
+
+    @property
+    def vectors(self) -> np.ndarray:
+        """`vectors[i]` stands for `names[labels[i]]`."""
+        return self._now().snapshot.vectors
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self._now().snapshot.labels
+
+    @property
+    def contested(self) -> list[Any]:
+        """The identities whose photos show no clear majority. A probe that matches one gets no name."""
+        snapshot = self._now().snapshot
+        return [snapshot.names[label] for label in np.flatnonzero(snapshot.contested)]
+
+    @property
+    def kept(self) -> np.ndarray:
+        """For each photo, in the order in which they came: False if the method left it out."""
+        with self.reading() as view:
+            register = view.register()
+            return register.states["kept"][register.in_order_of_arrival()]
+
+    @property
+    def header(self) -> Header:
+        with self.reading() as view:
+            return replace(view.header, thresholds=dict(view.header.thresholds))
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.header.sampling

@@ -1,21 +1,18 @@
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import brute_force
 import faiss
 import numpy as np
 import pytest
-from helpers import clustered_people, contents, face, rows_of, write_embeddings, write_onnx
+from helpers import ROOT, clustered_people, contents, face, rows_of, write_embeddings, write_onnx
 from scipy.spatial.distance import cdist
 
 from insightface_cb.data.sources import open_source
 from insightface_cb.formats import images
-from insightface_cb.gallery.storage import folder, writing
+from insightface_cb.gallery import Gallery
 from insightface_cb.specs import ALL_GALLERY_METHODS
-from insightface_cb.system import outputs
 
 
 @pytest.fixture
@@ -36,7 +33,7 @@ def test_build_says_what_it_pruned_and_identify_names_or_declines(people, cli):
         (path, "in a cluster of 1; the largest has 9") for path in ("p000/3.jpg", "p005/57.jpg")
     }
     assert len(rows_of("g/kept.csv")) == 198
-    assert not Path("g/calibration.json").exists()
+    assert not Gallery.open("g").header.thresholds
     answers = cli("gallery", "identify", "g", part(people, "probes", [290, 11, 57]))
     assert [(a["path"], a["identity"]) for a in answers] == [
         ("p029/290.jpg", None),
@@ -47,7 +44,7 @@ def test_build_says_what_it_pruned_and_identify_names_or_declines(people, cli):
     assert cli.text("gallery", "identify", "g", "probes").startswith("p029/290.jpg\tunknown\t1.")
     assert "calibrated" not in cli.err
     cli("gallery", "remove", "g", "p019")
-    assert not Path("g/calibration.json").exists()
+    assert not Gallery.open("g").header.thresholds
     assert cli("gallery", "identify", "g", "probes", "--threshold", 2)[0]["identity"]
 
 
@@ -57,11 +54,13 @@ def test_add_and_remove_give_the_vectors_of_a_rebuild(people, cli, rng, method):
     early = np.setdiff1d(np.arange(300), late)
     cli("gallery", "build", part(people, "early", early), "g", "--method", method)
     resampled = [cli("gallery", "add", "g", part(people, "late", late))["resampled_identities"]]
+    assert not Path("g/kept.csv").exists()
     assert cli("gallery", "add", "g", "late")["replaced"] == len(late)
     resampled.append(cli("gallery", "remove", "g", "p007", "--photo", "p002/20.jpg")["resampled_identities"])
     assert resampled == ([30, 29] if method == "robust" else [7, 1])  # a small gallery's scale moves with each change
     rest = rng.permutation(np.setdiff1d(np.arange(300), np.r_[20, 70:80]))
     cli("gallery", "build", part(people, "rest", rest), "again", "--method", method)
+    cli("gallery", "export", "g")
     for name in ("features.npy", "manifest.csv", "pruned.csv"):
         assert Path("g", name).read_bytes() == Path("again", name).read_bytes()
     everything = b"".join(contents("g").values())
@@ -73,14 +72,13 @@ def test_add_and_remove_give_the_vectors_of_a_rebuild(people, cli, rng, method):
 def test_from_photos_with_a_model(own_crops, cli, onnx_model, tmp_path):
     model = ("--model", onnx_model)
     built = cli("gallery", "build", own_crops, "g", *model)
-    assert images.decode(Path("g/pruned.png").read_bytes()).shape[1] > 112
     assert cli("pack", "g/kept.csv", "clean")["images"] == 114 - built["pruned"]
     assert cli("gallery", "add", "g", own_crops, *model)["added"] == 0
-    (own_crops / "Person_A/Person_A_0001.jpg").write_bytes(images.encode(face(50)))
+    (own_crops / "Person_A/Person_A_0001.jpg").write_bytes(images.encode(face(0, 50)))
     changed = cli("gallery", "add", "g", own_crops, *model)
     assert (changed["added"], changed["replaced"], changed["sources"]) == (1, 1, 114)
     cli("gallery", "build", own_crops, "again", *model)
-    np.testing.assert_allclose(np.load("g/features.npy"), np.load("again/features.npy"), atol=1e-5)
+    np.testing.assert_allclose(Gallery.open("g").vectors, np.load("again/features.npy"), atol=1e-5)
     probe = own_crops / "Person_A/Person_A_0002.jpg"
     assert len(cli("gallery", "identify", "g", probe, *model, "--threshold", 1)) == 1
     assert "--threshold" in cli.fails("gallery", "identify", "g", probe, *model, "--fpir", 1e-6)
@@ -136,32 +134,9 @@ def test_bad_vectors_are_refused_by_row_or_file(people, cli):
     assert contents("g") == before
 
 
-@pytest.mark.parametrize(
-    "command", [("build", "all", "g", "--method", "raw"), ("add", "g", "all"), ("remove", "g", "p001")]
-)
-def test_a_killed_change_leaves_the_old_gallery_whole(people, cli, command):
-    cli("gallery", "build", part(people, "all", slice(None)), "g")
-    before = contents("g")
-    code = f"import os, {writing.__name__} as f; f._write_manifests = lambda *_: os._exit(9)"
-    code += "; import insightface_cb.cli as m; m.main()"
-    assert subprocess.run([sys.executable, "-c", code, "gallery", *command]).returncode == 9
-    assert contents("g") == before
-    cli("gallery", *command)
-    assert sorted(path.name for path in Path().iterdir()) == ["all", "g"]
-
-
-def test_where_folders_cannot_be_swapped_a_death_between_the_renames_is_mended(people, cli, monkeypatch):
-    monkeypatch.setattr(outputs, "_exchange", lambda *_: False)
-    cli("gallery", "build", part(people, "all", slice(None)), "g")
-    assert cli("gallery", "remove", "g", "p001")["identities"] == 29
-    shutil.move("g", ".g.replaced")
-    assert cli("gallery", "remove", "g", "p002")["identities"] == 28
-
-
-def test_a_later_format_is_refused(people, cli):
-    cli("gallery", "build", part(people, "all", slice(None)), "g")
-    Path("g/meta.json").write_text(Path("g/meta.json").read_text().replace('"version": 2', '"version": 3'))
-    assert "format version 3" in cli.fails("gallery", "calibrate", "g")
+def test_a_gallery_that_an_earlier_release_left_between_two_renames_is_put_back(cli):
+    shutil.copytree(ROOT / "tests/release/v1/gallery", ".g.replaced", copy_function=shutil.copyfile)
+    assert cli("gallery", "remove", "g", "Bo")["identities"] == 11
 
 
 def test_odd_names_and_missing_photos_cost_no_one_their_place(own_crops, cli, onnx_model):
@@ -173,7 +148,7 @@ def test_odd_names_and_missing_photos_cost_no_one_their_place(own_crops, cli, on
     (own_crops / "list.csv").write_text("".join((own_crops / "list.csv").read_text().splitlines(True)[:25]))
     assert cli("gallery", "add", "g", own_crops / "list.csv", "--model", onnx_model)["sources"] == 114
     cli("gallery", "remove", "g", "Person_A")
-    assert folder.open_gallery(Path("g")).names == ["#007", *(f"Person_{k}" for k in "BCDEFGHIJ"), "zed"]
+    assert Gallery.open("g").names == ["#007", *(f"Person_{k}" for k in "BCDEFGHIJ"), "zed"]
 
 
 def test_a_path_that_several_people_share_is_not_removed(people, cli):
@@ -181,6 +156,7 @@ def test_a_path_that_several_people_share_is_not_removed(people, cli):
     cli("gallery", "build", "all", "g")
     assert "30 people" in cli.fails("gallery", "remove", "g", "--photo", "0.jpg")
     assert cli("gallery", "remove", "g", "--photo", "0.jpg", "--of", "p004")["removed"] == 1
+    cli("gallery", "export", "g")
     assert {"identity": "p004", "path": "0.jpg"} not in rows_of("g/source/manifest.csv")
 
 

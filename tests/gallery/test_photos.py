@@ -74,6 +74,7 @@ def test_add_finds_whose_photos_these_are_or_asks(real, family, model, cli, phot
         expected = {}
     else:
         cli(*command)
+    cli("gallery", "export", "g")
     assert Counter(row["identity"] for row in rows_of("g/source/manifest.csv")) - Counter(FAMILY) == expected
 
 

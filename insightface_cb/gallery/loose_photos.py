@@ -12,8 +12,9 @@ from insightface_cb.data.manifest import Manifest
 from insightface_cb.errors import UserError, option
 from insightface_cb.faces import detection
 from insightface_cb.formats.text import is_image
+from insightface_cb.gallery.admission import clearly_same
 from insightface_cb.gallery.gallery import Gallery
-from insightface_cb.gallery.scale import Scale, measure_scale
+from insightface_cb.gallery.snapshot import check_width
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.models.embeddings import Embedder, embed_rows
 from insightface_cb.system.progress import note
@@ -26,7 +27,7 @@ _NOBODY = re.compile(
 )
 
 
-class Faces(Enum):
+class Likeness(Enum):
     ONE_PERSON = 1
     SEVERAL_PEOPLE = 2
     UNCLEAR = 3
@@ -53,20 +54,19 @@ def _vectors(photos: Manifest, embedder: Embedder) -> np.ndarray:
     return unit(embed_rows(cropper, embedder)[cropper.usable()])
 
 
-def _scale(gallery: Gallery) -> Scale:
-    return gallery.scale or measure_scale(gallery.sources, np.arange(len(gallery.sources)), gallery.source_labels)
-
-
-def _judged(cosines: np.ndarray, gallery: Gallery) -> Faces:
+def _judged(cosines: np.ndarray, gallery: Gallery) -> Likeness:
     if not cosines.size:
-        return Faces.UNCLEAR
-    scale = _scale(gallery)
+        return Likeness.UNCLEAR
+    with gallery.reading() as view:
+        if not view.header.identities:
+            return Likeness.UNCLEAR
+        scale = view.header.scale or view.register().scale()
     similarity = float(np.median(scale.similarity(cosines)))
-    if similarity > max(scale.own / 2, 3.5 * scale.std):
-        return Faces.ONE_PERSON
+    if similarity > clearly_same(scale):
+        return Likeness.ONE_PERSON
     if similarity < min(scale.own / 2, 2.5 * scale.std):
-        return Faces.SEVERAL_PEOPLE
-    return Faces.UNCLEAR
+        return Likeness.SEVERAL_PEOPLE
+    return Likeness.UNCLEAR
 
 
 def _letters(name: str) -> str:
@@ -89,8 +89,8 @@ def _one_photo(photos: Manifest, gallery: Gallery, enrolled: list[str], embedder
     if stem in enrolled:
         theirs = unit(gallery.vectors[gallery.labels == enrolled.index(stem)])
         vectors = _vectors(photos, embedder)
-        gallery.check_width(vectors, path)
-        if _judged((vectors @ theirs.T).max(axis=1), gallery) is Faces.SEVERAL_PEOPLE:
+        check_width(theirs.shape[1], vectors, path)
+        if _judged((vectors @ theirs.T).max(axis=1), gallery) is Likeness.SEVERAL_PEOPLE:
             raise UserError(
                 f"{path} does not look like the {stem} who is in the gallery. "
                 f"Say whose photo it is, with {option('identity', stem)} or another name."
@@ -111,9 +111,9 @@ def _is_one_persons(photos: Manifest, person: str, gallery: Gallery, enrolled: l
         return nameless
     vectors = _vectors(photos, embedder)
     faces = _judged((vectors @ vectors.T)[np.triu_indices(len(vectors), 1)], gallery)
-    if faces is Faces.ONE_PERSON or (nameless and faces is Faces.UNCLEAR):
+    if faces is Likeness.ONE_PERSON or (nameless and faces is Likeness.UNCLEAR):
         return True
-    if not nameless and (faces is Faces.SEVERAL_PEOPLE or len(vectors) < 2):
+    if not nameless and (faces is Likeness.SEVERAL_PEOPLE or len(vectors) < 2):
         return False
     raise UserError(
         f"{photos.root} may hold one person or one person a file: its file names and its faces do not settle that. "

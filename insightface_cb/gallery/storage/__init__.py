@@ -1,1 +1,0 @@
-"""A gallery on disk: its folder, and changes to it."""
