@@ -37,7 +37,7 @@ CLASS_WEIGHTS = "class_weights"  # a test that looks at a model's own training s
 _SCORES = "scores.npz"
 
 
-def _key(fingerprint: str, *, needs_alignment: bool) -> str:
+def with_alignment(fingerprint: str, *, needs_alignment: bool) -> str:
     """Photos give other crops when the alignment changes. What is stored of ready crops stays valid."""
     return files.digest([fingerprint, ALIGNMENT_VERSION]) if needs_alignment else fingerprint
 
@@ -57,7 +57,7 @@ class Corpus:
 
     @property
     def key(self) -> str:
-        return _key(self.fingerprint, needs_alignment=self.needs_alignment)
+        return with_alignment(self.fingerprint, needs_alignment=self.needs_alignment)
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -192,7 +192,7 @@ class Test:
 
     @property
     def key(self) -> str:
-        return _key(self.fingerprint, needs_alignment=self.needs_alignment)
+        return with_alignment(self.fingerprint, needs_alignment=self.needs_alignment)
 
 
 @dataclass(frozen=True)
