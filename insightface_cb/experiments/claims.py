@@ -69,7 +69,8 @@ def judge(claim: Claim, finished: Finished, *, repeats: str, withheld: str | Non
     lower = finished.measure(claim.lower, claim.column)
     if not (higher and lower):
         return verdict
-    interval = paired(higher, [claim.times * stratum for stratum in lower])
+    most = max(claim.times, 1) * finished.column(claim.column).most
+    interval = paired(higher, [claim.times * stratum for stratum in lower], most)
     verdict["difference"] = interval.estimate
     verdict["low"] = interval.low
     verdict["high"] = interval.high

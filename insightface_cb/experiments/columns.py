@@ -1,5 +1,6 @@
 """What a table can show of a row, and which test sets each column needs."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -19,10 +20,11 @@ class Column:
     accuracy: bool = False  # a trained model must beat its untrained baseline in it
     of_training: bool = False  # only a model that the recipe trained has it
     needs_centres: bool = False
+    most: float = math.inf  # of a share, for its intervals
 
 
 def accuracy_on(test: str, title: str) -> Column:
-    return Column(title, best="highest", tests=(test,), accuracy=True)
+    return Column(title, best="highest", tests=(test,), accuracy=True, most=100)
 
 
 COLUMNS = {
@@ -33,10 +35,10 @@ COLUMNS = {
     "cfp_ff": accuracy_on("cfp_ff", "CFP-FF"),
     "agedb_30": accuracy_on("agedb_30", "AgeDB-30"),
     **{test: accuracy_on(test, group.title()) for test, group in zip(RFW, RFW_GROUPS, strict=True)},
-    **{f"fnir_{fpir:g}": Column(f"FPIR {fpir:g}", 4, "lowest") for fpir in FPIRS},
-    "avg": Column("Avg.", best="highest", accuracy=True),  # over the table's PAIR_SETS
+    **{f"fnir_{fpir:g}": Column(f"FPIR {fpir:g}", 4, "lowest", most=1) for fpir in FPIRS},
+    "avg": Column("Avg.", best="highest", accuracy=True, most=100),  # over the table's PAIR_SETS
     "gain": Column("U. − L."),
-    "rfw_std": Column("STD", best="lowest", tests=RFW),
+    "rfw_std": Column("STD", best="lowest", tests=RFW, most=50),
     "loss": Column("Final loss", of_training=True),
     "ijbc_id": accuracy_on("ijbc", "IJB-C rank 1 (merged)"),
     "ijbc_ver": accuracy_on("ijbc", "IJB-C TAR at FAR 1e-4"),
@@ -49,10 +51,10 @@ COLUMNS = {
     "images": Column("Photos", 0),
     "identities": Column("Subjects", 0),
     "std": Column("STD", 1),
-    "fnir": Column("FNIR at FPIR 0.01", 4, "lowest"),
-    "fnir_tuning": Column("FNIR, tuning half", 4, "lowest"),
-    "precision": Column("Precision", 4, "highest"),
-    "recall": Column("Recall", 4, "highest"),
+    "fnir": Column("FNIR at FPIR 0.01", 4, "lowest", most=1),
+    "fnir_tuning": Column("FNIR, tuning half", 4, "lowest", most=1),
+    "precision": Column("Precision", 4, "highest", most=1),
+    "recall": Column("Recall", 4, "highest", most=1),
     "vectors": Column("Vectors per identity", 1),
     "search": Column("Search, µs per probe", 1),
 }

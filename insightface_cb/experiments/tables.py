@@ -139,11 +139,9 @@ class Finished:
         measure = self.measure(row.key, column)
         if not measure:
             return {}
-        interval = intervals.paired(measure, [np.zeros_like(stratum) for stratum in measure])
+        interval = intervals.of_measure(measure, self.column(column).most)
         if interval.low is None or interval.high is None:
             return {}
-        if self.column(column).accuracy:
-            return {"low": max(interval.low, 0), "high": min(interval.high, 100)}
         return {"low": interval.low, "high": interval.high}
 
     def _best(self, layout: Layout, column: str) -> set[str]:

@@ -8,6 +8,7 @@ import pytest
 from helpers import face, project
 
 from insightface_cb.commands import scoring
+from insightface_cb.data.image_hashes import image_hash
 from insightface_cb.data.sources import open_source
 from insightface_cb.errors import UserError
 from insightface_cb.evaluation import ijbc, megaface
@@ -16,6 +17,7 @@ from insightface_cb.faces import detection
 from insightface_cb.faces.alignment import TEMPLATE, Face
 from insightface_cb.formats import images
 from insightface_cb.models import embeddings
+from insightface_cb.training.history import History, with_history
 
 
 def written(path, pixels):
@@ -23,6 +25,13 @@ def written(path, pixels):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(images.encode(pixels, ".png"))
     return (project([pixels]) + project([pixels[:, ::-1]]))[0].astype(np.float64)
+
+
+def check_training_images_are_refused(cli, model, command, files):
+    seen = History(np.stack([image_hash(images.decode(file.read_bytes())) for file in files[:3]]), 3, from_scratch=True)
+    Path("seen.onnx").write_bytes(with_history(model.read_bytes(), seen))
+    assert cli.fails(*command, "--model", "seen.onnx").startswith("3 of the ")
+    assert cli(*command, "--model", "seen.onnx", "--allow-overlap")["trained_on"] == 3
 
 
 def test_ijbc_equals_brute_force(rng, cli, onnx_model):
@@ -76,6 +85,7 @@ def test_ijbc_equals_brute_force(rng, cli, onnx_model):
     assert result["identification_open_set"]["tpir_at_fpir"] == pytest.approx(
         {"0.01": None, "0.1": (tpir(g1) + tpir(g2)) / 2}
     )
+    check_training_images_are_refused(cli, onnx_model, ("ijbc", "IJBC"), sorted(Path("IJBC/loose_crop").iterdir()))
     assert "TAR at FAR 1e-06: too few trials to resolve" in cli.text("ijbc", "IJBC", "--model", onnx_model)
 
 
@@ -102,6 +112,8 @@ def test_megaface_equals_brute_force_cleaned_or_not(cli, onnx_model, devkit):
     Path("mf/megaface_noises.txt").write_text(
         "\n".join(["#", *other_paths[:4], f"9\t{other_paths[4]}", other_paths[0], "x/y/z.jpg"])
     )
+    if devkit:
+        check_training_images_are_refused(cli, onnx_model, ("megaface", "mf"), sorted(Path("mf").rglob("*_1?.png")))
     cleaned = probes.copy()
     cleaned[1] = brute_force.unit(probes[[0, 2, 3]]).sum(0)
     for flags, mine, kept in (([], probes, others), (["--cleaned"], cleaned, others[5:])):

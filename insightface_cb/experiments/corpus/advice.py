@@ -33,7 +33,7 @@ def _lead(finished: Finished, first: str, second: str) -> Lead:
     ahead = finished.measure(first, REPORTING)
     behind = finished.measure(second, REPORTING)
     assert ahead and behind
-    interval = paired(ahead, behind)
+    interval = paired(ahead, behind, most=100)
     assert interval.low is not None and interval.high is not None  # ten folds are ten items at least
     return Lead(interval.estimate, interval.low, interval.high)
 
