@@ -11,14 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from insightface_cb.data import cfp, label_files
-from insightface_cb.data.contents import NO_IMAGE, LeftOut, is_other_output, visible, walk, walk_images
+from insightface_cb.data.contents import NO_IMAGE, LeftOut, is_other_output, visible, walk
 from insightface_cb.data.manifest import Manifest, has_manifest_header, read_manifest, without_repeats
 from insightface_cb.data.names import canonical_name
 from insightface_cb.errors import UserError, some
 from insightface_cb.formats import text
 from insightface_cb.system.progress import note
-
-__all__ = ["read_folder", "unlisted", "visible", "walk_images"]
 
 _SPLIT = re.compile(
     r"(.*[_ -])?(train(ing)?|test(ing)?|valid(ation)?|eval(uation)?|gallery|probes?|query)([_ -]?(set|data|images|\d))?"

@@ -105,9 +105,6 @@ def canonical_path(path: str) -> str:
     return path
 
 
-posix = canonical_path
-
-
 def check_paths(paths: Sequence[str], where: object) -> None:
     """Refuse a path that would come back from one of our lists as another."""
     together = "".join(paths)
