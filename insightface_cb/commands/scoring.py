@@ -91,7 +91,7 @@ def split(
 
     source, out = as_path(source), as_path(out)
     outputs.check_replaceable(out, splitting.KIND, [source])
-    manifest = open_source(source, **reading)
+    manifest = open_source(source / "manifest.csv" if is_embeddings(source) else source, **reading)
     population = Population.before_cleaning(manifest, source, _optional(reading.get("root")))
     if is_embeddings(source):
         embeddings = read_embeddings(source, identity_column=reading.get("identity_column"))
