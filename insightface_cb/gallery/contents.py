@@ -3,11 +3,13 @@
 import hashlib
 import mmap
 import os
+import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,7 +28,8 @@ STRANGER = np.dtype([("distance", "<f4"), ("person", "<i4")])  # one photo of a 
 NAME_TYPES: dict[str, Callable[[str], Any]] = {"str": str, "int": int, "float": float}
 BLOCK = 1 << 14  # photos that are read at once
 _SAMPLED_AT_ONCE = 1 << 18
-_IN_MEMORY = 1 << 28  # bytes
+_IN_MEMORY = 1 << 26  # numbers
+_NOT_TEXT = re.compile("[\ud800-\udfff]")
 
 Paths = Callable[[np.ndarray], list[str]]  # of the photos with these numbers
 
@@ -35,17 +38,25 @@ def no_paths(rows: np.ndarray) -> list[str]:
     return [""] * len(rows)
 
 
+def _mapped(blocks: Iterable[np.ndarray], width: int) -> np.ndarray:
+    with tempfile.TemporaryFile() as file:
+        file.writelines(np.ascontiguousarray(block, np.float32).data for block in blocks)
+        file.flush()
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.float32).reshape(-1, width)
+
+
 def stacked(blocks: Iterable[np.ndarray]) -> np.ndarray:
     """A read-only float32 copy of the blocks, one above the other. A large one lies in a file that has no name."""
-    width = 0
-    with tempfile.SpooledTemporaryFile(_IN_MEMORY) as file:
-        for block in blocks:
-            width = block.shape[1]
-            file.write(np.ascontiguousarray(block, np.float32).data)
-        size = file.tell()
-        file.seek(0)
-        content = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) if size > _IN_MEMORY else file.read()
-    return np.frombuffer(content, np.float32).reshape(-1 if width else 0, width)
+    blocks = iter(blocks)
+    held, size = [], 0
+    for block in blocks:
+        held.append(block)
+        size += block.size
+        if size > _IN_MEMORY:
+            return _mapped(chain(held, blocks), block.shape[1])
+    array = np.concatenate(held, dtype=np.float32) if held else np.empty((0, 0), np.float32)
+    array.flags.writeable = False
+    return array
 
 
 def blocks_of(rows: np.ndarray) -> Iterator[np.ndarray]:
@@ -55,7 +66,7 @@ def blocks_of(rows: np.ndarray) -> Iterator[np.ndarray]:
 def checked_name(name: object) -> str:
     """A name as the gallery keeps it."""
     text = canonical_name(name.decode() if isinstance(name, bytes) else str(name))
-    if not text or any("\ud800" <= letter <= "\udfff" for letter in text):
+    if not text or _NOT_TEXT.search(text):
         raise UserError(f"The identity {name!a} is empty, or is not text. Give the person a name.")
     return text
 
@@ -253,23 +264,25 @@ class Contents:
             header.source = salted(header.salt, photos.source)
         if sampling.robust:
             header.scale = measure_scale(photos.features, rows, photos.labels)
-        states = np.zeros(count, STATE)
-        edges = np.concatenate([[0], np.cumsum(np.bincount(photos.labels))])
-        counts = np.zeros(len(photos.names), int)
-        contested = np.zeros(len(photos.names), bool)
+        numbers, clusters, kept, counts, contested = [], [], [], [], []
 
         def vectors() -> Iterator[np.ndarray]:
             for one in sample(photos.features, photos.labels, None, header):
-                mine = slice(edges[one.label], edges[one.label + 1])
-                numbers[mine], clusters[mine], kept[mine] = one.rows, one.clusters, one.kept
-                counts[one.label] = len(one.vectors)
-                contested[one.label] = one.contested
+                numbers.append(one.rows)
+                clusters.append(one.clusters)
+                kept.append(one.kept)
+                counts.append(len(one.vectors))
+                contested.append(one.contested)
                 yield one.vectors
 
-        numbers, clusters, kept = states["photo"], states["cluster"], states["kept"]
         sampled = stacked(vectors())
+        states = np.zeros(count, STATE)
+        states["photo"] = np.concatenate(numbers)
+        states["cluster"] = np.concatenate(clusters)
+        states["kept"] = np.concatenate(kept)
+        edges = np.concatenate([[0], np.cumsum(np.bincount(photos.labels))])
         names = tuple(map(NAME_TYPES[header.name_type], photos.names))
-        snapshot = Snapshot(names, np.repeat(np.arange(len(names)), counts), sampled, contested)
+        snapshot = Snapshot(names, np.repeat(np.arange(len(names)), counts), sampled, np.array(contested))
         register = Register(photos.names, edges, states, photos.features, photos.paths)
         return cls(header, snapshot, register, photos.stamps, photos.usability)
 
