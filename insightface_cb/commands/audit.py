@@ -17,6 +17,8 @@ from insightface_cb.system import outputs
 from insightface_cb.system.files import AnyPath, as_path
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from insightface_cb.gallery.audit.corrections import CheckedDecisions
     from insightface_cb.models.embeddings import Embeddings
 
@@ -43,18 +45,30 @@ class AuditResult:
     landmarks: Path | None  # the file that the photos were aligned by, which kept.csv does not carry
 
 
-def _stored_embeddings(source: Path, images: Path | None, reading: ManifestOptions) -> "Embeddings":
+def _stored(source: Path, images: Path | None, reading: ManifestOptions) -> tuple["Embeddings", "np.ndarray | None"]:
+    """Its vectors and, for a gallery, which of them the owner has confirmed."""
     from insightface_cb.data.paths import with_root
     from insightface_cb.gallery.enrolment import source_embeddings
     from insightface_cb.gallery.store.folder import is_gallery
     from insightface_cb.models.embeddings import read_embeddings
 
-    embeddings = source_embeddings(source)[0] if is_gallery(source) else read_embeddings(source, **reading)
-    return replace(embeddings, manifest=with_root(embeddings.manifest, images))
+    confirmed = None
+    if is_gallery(source):
+        embeddings, confirmed = source_embeddings(source)
+    else:
+        embeddings = read_embeddings(source, **reading)
+    return replace(embeddings, manifest=with_root(embeddings.manifest, images)), confirmed
 
 
 def _write(
-    embeddings: "Embeddings", decided: "CheckedDecisions | None", failed: int, source: Path, stage: Path, out: Path
+    embeddings: "Embeddings",
+    decided: "CheckedDecisions | None",
+    source: Path,
+    stage: Path,
+    out: Path,
+    *,
+    confirmed: "np.ndarray | None" = None,
+    failed: int = 0,
 ) -> AuditResult:
     from insightface_cb.data.paths import anchored, at_hand
     from insightface_cb.formats.text import write_csv
@@ -62,7 +76,7 @@ def _write(
     from insightface_cb.report.audit_page import audit_page
 
     manifest = anchored(embeddings.manifest)
-    findings = find(replace(embeddings, manifest=manifest), decided)
+    findings = find(replace(embeddings, manifest=manifest), decided, confirmed)
     corrected = findings.corrections.manifest
     write_csv(stage / "findings.csv", COLUMNS, table(findings))
     write_csv(stage / "kept.csv", ("identity", "path"), compress(corrected.rows(), findings.kept))
@@ -108,6 +122,7 @@ def audit(
     from insightface_cb.data.sources import open_source
     from insightface_cb.faces import detection
     from insightface_cb.gallery.audit.corrections import check_decisions
+    from insightface_cb.gallery.store.folder import is_gallery
     from insightface_cb.models.embedder import as_embedder
     from insightface_cb.models.embeddings import embed_source, is_embeddings
 
@@ -115,16 +130,14 @@ def audit(
     root = None if images is None else as_path(images)
     file = None if decisions is None else as_path(decisions)
     outputs.check_replaceable(out, KIND, [source, *filter(None, [root, file])])
-    from insightface_cb.gallery.store.folder import is_gallery
-
     if is_embeddings(source) or is_gallery(source):
         for name, value in {"model": model, "landmarks": landmarks}.items():
             if value is not None:
                 raise UserError(f"{source} holds embeddings already. Leave out {option(name)}, or give the photos.")
-        embeddings = _stored_embeddings(source, root, reading)
+        embeddings, confirmed = _stored(source, root, reading)
         decided = check_decisions(file, embeddings.manifest) if file else None
         with outputs.output_folder(out, KIND) as stage:
-            return _write(embeddings, decided, 0, source, stage, out)
+            return _write(embeddings, decided, source, stage, out, confirmed=confirmed)
 
     if model is None:
         raise UserError(f"{source} has no features.npy. Give an embeddings folder, or photos with {option('model')}.")
@@ -134,7 +147,7 @@ def audit(
     with outputs.output_folder(out, KIND, sampled_files(listed)) as stage:
         (stage / "embeddings").mkdir()
         embeddings = embed_source(listed, embedder, detection.detect, stage / "embeddings", out / "embeddings")
-        return _write(embeddings, decided, len(listed) - len(embeddings.manifest), source, stage, out)
+        return _write(embeddings, decided, source, stage, out, failed=len(listed) - len(embeddings.manifest))
 
 
 def _counted(what: str, items: list[str]) -> str:

@@ -205,6 +205,12 @@ def test_decisions_override_the_model_and_settle_their_findings(noisy, cli):
     assert kept_by("after") == expected
     assert (result["same_person"], result["mixed_folders"], result["wrong_photos"]) == ([["p002", "p006"]], [], 0)
 
+    cli("gallery", "build", source, "gallery")
+    cli("gallery", "apply", "gallery", file)
+    for again in ([], ["--decisions", file]):
+        assert cli("audit", "gallery", "again", *again)["wrong_photos"] == 0
+        assert kept_by("again") == expected
+
 
 def test_a_contested_identity_is_settled_by_keeping_one_photo(noisy):
     features, names = noisy
