@@ -8,14 +8,14 @@ from typing_extensions import Unpack
 from insightface_cb.commands.arguments import Fpir
 from insightface_cb.commands.parser import Answer, Call, command
 from insightface_cb.errors import option
-from insightface_cb.options import COUNT, PATH, OneOf, Option, checked, taken
+from insightface_cb.options import COUNT, INPUT, OneOf, Option, checked, taken
 from insightface_cb.specs import ALL_GALLERY_METHODS, DEFAULT_FPIR, GALLERY_SPLITS, ManifestOptions, SamplingOptions
 from insightface_cb.system.files import AnyPath
 
 if TYPE_CHECKING:
     from insightface_cb.gallery.evaluation import MethodComparison, MethodScores, Tuning
 
-EmbeddingsFolder = Annotated[AnyPath, Option("an embeddings folder, with identities", PATH)]
+EmbeddingsFolder = Annotated[AnyPath, Option("an embeddings folder, with identities", INPUT)]
 MinImages = Annotated[int | None, Option("mates are those with more images than this", COUNT)]
 
 

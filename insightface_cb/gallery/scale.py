@@ -14,7 +14,6 @@ _STRANGER_PHOTOS = 1200
 _USUAL_OWN = 0.65  # of ArcFace-like models; only for a gallery that has no two photos of anyone
 _COPY_DISTANCE = 0.07  # as a share of the strangers'
 _SAME_FILE = 1 - 1e-5
-_SMALL = 20_000  # vectors that are sampled again in about a second
 _LEAST_APART = 0.5  # in STDs
 _TAIL_REACH = 1.3
 
@@ -145,9 +144,3 @@ def still_fits(stored: Scale, now: Scale) -> bool:
         and abs(now.std - stored.std) < stored.std / 8
         and abs(now.apart - stored.apart) < stored.std / 2
     )
-
-
-def scale_after_change(stored: Scale | None, features: np.ndarray, labels: np.ndarray) -> Scale:
-    """The scale for a gallery that had `stored`, and now has these vectors."""
-    now = measure_scale(features, np.arange(len(labels)), labels)
-    return stored if stored and len(labels) > _SMALL and still_fits(stored, now) else now

@@ -6,22 +6,21 @@ Photos of real strangers need only be counted. docs/thresholds.md has the rates 
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
 from insightface_cb.errors import UserError, option
 from insightface_cb.gallery.methods.robust import judge
-from insightface_cb.gallery.methods.sampling import Sampling, flagged, sample_one
+from insightface_cb.gallery.methods.sampling import Sampling, sample_one
 from insightface_cb.gallery.scale import Scale, canonical_order
 from insightface_cb.gallery.search import half_squares, nearest
-from insightface_cb.gallery.splits import random_places
 from insightface_cb.gallery.strangers import FEW_PEOPLE, USUAL, Strangers, fit_to_others, fit_to_own_people
 from insightface_cb.metrics.labels import rank_within_label
 from insightface_cb.metrics.open_set import threshold_at
 from insightface_cb.metrics.vectors import check_features, group_sums, unit
-from insightface_cb.specs import DEFAULT_FPIR  # noqa: F401
 
 _LEAST_PHOTOS, _MOST_PHOTOS = 5000, 50_000  # to hold out
 _SOME_MATCHES, _ENOUGH_MATCHES = 2, 10  # people × FPIR from which counting may overrule the curve, and replaces it
@@ -81,13 +80,6 @@ class SampledGallery:
         return np.searchsorted(self.labels, np.column_stack([labels, labels + 1]))
 
 
-@dataclass(frozen=True)
-class Calibrated:
-    threshold: float
-    found: float | None  # the estimated share of known people's photos that get their name
-    enrolled: tuple[tuple[int, int], ...] = ()  # real strangers who seem to be in the gallery: a row, and the label
-
-
 def photos_needed(fpir: float) -> int:
     """How many photos to hold out, if there are that many."""
     if not 1 / _MOST_PHOTOS <= fpir < 1:
@@ -104,8 +96,8 @@ def _check_telling(strangers: Strangers) -> None:
     if strangers.people >= FEW_PEOPLE:
         return
     too_few = f"these {strangers.people} people are too few"
-    doubled = strangers.people * (strangers.people - 1) // 2 - strangers.pairs
-    if strangers.pairs < 3 or 2 * doubled > strangers.people:
+    duplicates = strangers.people * (strangers.people - 1) // 2 - strangers.pairs
+    if strangers.pairs < 3 or 2 * duplicates > strangers.people:
         raise NoThreshold(f"{too_few}, as the model takes some of them for one person")
     if strangers.size > _MAYBE_USUAL + _LEEWAY / strangers.pairs**0.5:
         raise NoThreshold(
@@ -132,58 +124,10 @@ def _fitted(strangers: Strangers, halves: np.ndarray, labels: np.ndarray, fpir: 
     return safe
 
 
-def calibrate(vectors: np.ndarray, labels: np.ndarray, photos: np.ndarray, owners: np.ndarray, fpir: float) -> float:
-    """The threshold for the target `fpir`.
-
-    `labels` ascend. `photos` are unit vectors of the people `owners`, everybody's first before anybody's second.
-    """
-    people = int(labels[-1]) + 1
-    if people < 3:
-        raise NoThreshold(f"it takes 3 people to see how alike a model makes strangers, and the gallery has {people}")
-    strangers = fit_to_own_people(vectors, labels, photos, owners)
-    _check_telling(strangers)
-    if people < FEW_PEOPLE and strangers.size <= _PLAINLY_USUAL:
-        strangers = USUAL
-    halves = half_squares(vectors)
-    own_rows = np.column_stack([np.searchsorted(labels, owners), np.searchsorted(labels, owners + 1)])
-    rows, distances = nearest(vectors, photos, halves, own_rows)
-
-    # A photo that comes closer than chance allows is no stranger's: its person is doubled, or its label is wrong.
-    cosines = np.einsum("ij,ij->i", photos, unit(vectors[rows])).astype(np.float64)
-    matched = people * strangers.chance_above(cosines) < min(_NO_CHANCE, fpir / 10)
-    doubled = 2 * np.bincount(owners, matched) > np.bincount(owners)
-    distances = distances[~matched & ~doubled[owners]]
-    expected = min(people, len(photos)) * fpir
-    cautious = None
-    if expected >= _SOME_MATCHES:
-        cautious = threshold_at(distances, fpir * (1 - expected**-0.5))  # less the count's standard error
-    if cautious is not None and expected >= _ENOUGH_MATCHES:
-        return cautious
-    threshold = _fitted(strangers, halves, labels, fpir * _CURVE_AIM)
-    counted = threshold_at(distances, fpir)
-    if counted is not None:
-        threshold = min(threshold, counted)
-    return threshold if cautious is None else max(threshold, cautious)
-
-
-def _in_rounds(rows: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """`rows` in random order, with every person's first before any person's second, and so on."""
-    return rows[np.lexsort((rng.random(len(rows)), random_places(labels[rows], rng)))]
-
-
-def held_out(features: np.ndarray, labels: np.ndarray, kept: np.ndarray | None, count: int) -> np.ndarray:
-    """Up to `count` rows for `calibrate`, without the wrong photos, which may show someone else in the gallery.
-
-    `kept` is None where the gallery's method does not look for those.
-    """
-    rng = np.random.default_rng(0)
-    chosen = np.isin(labels, rng.permutation(int(labels.max()) + 1)[:count])
-    if kept is not None:
-        rows = np.flatnonzero(chosen & kept)
-    else:
-        rows = _in_rounds(np.flatnonzero(chosen), labels, rng)[:_MOST_PHOTOS]
-        rows = rows[~flagged(np.array(features[rows]), labels[rows])]
-    return _in_rounds(rows, labels, rng)[:count]
+def _beyond_chance(photos: np.ndarray, matches: np.ndarray, curve: Strangers, people: int, fpir: float) -> np.ndarray:
+    """Which unit `photos` are closer to their `matches` than a stranger comes to any of so many `people`."""
+    cosines = np.einsum("ij,ij->i", photos, unit(matches)).astype(np.float64)
+    return people * curve.chance_above(cosines) < min(_NO_CHANCE, fpir / 10)
 
 
 def _held_out(gallery: SampledGallery, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -213,43 +157,57 @@ def estimate_threshold(gallery: SampledGallery, fpir: float) -> float:
     if people < 3:
         raise NoThreshold(f"it takes 3 people to see how alike a model makes strangers, and the gallery has {people}")
     photos, owners = _held_out(gallery, count)
-    return calibrate(gallery.vectors, gallery.labels, photos, owners, fpir)
+    strangers = fit_to_own_people(gallery.vectors, gallery.labels, photos, owners)
+    _check_telling(strangers)
+    if people < FEW_PEOPLE and strangers.size <= _PLAINLY_USUAL:
+        strangers = USUAL
+    halves = half_squares(gallery.vectors)
+    rows, distances = nearest(gallery.vectors, photos, halves, gallery.rows_of(owners))
+
+    # A photo that comes closer than chance allows is no stranger's: its person has two names, or its label is wrong.
+    matched = _beyond_chance(photos, gallery.vectors[rows], strangers, people, fpir)
+    duplicate = 2 * np.bincount(owners, matched) > np.bincount(owners)
+    distances = distances[~matched & ~duplicate[owners]]
+    expected = min(people, len(photos)) * fpir
+    cautious = None
+    if expected >= _SOME_MATCHES:
+        cautious = threshold_at(distances, fpir * (1 - expected**-0.5))  # less the count's standard error
+    if cautious is not None and expected >= _ENOUGH_MATCHES:
+        return cautious
+    threshold = _fitted(strangers, halves, gallery.labels, fpir * _CURVE_AIM)
+    counted = threshold_at(distances, fpir)
+    if counted is not None:
+        threshold = min(threshold, counted)
+    return threshold if cautious is None else max(threshold, cautious)
+
+
+def _left_out(gallery: SampledGallery, label: int, count: int) -> Iterator[tuple[np.ndarray, float]]:
+    """Up to `count` right photos of a person, each with its distance from that person, sampled without it."""
+    source = gallery.photos_of(label)
+    vectors = unit(source.features)
+    order = canonical_order(vectors)[:_MOST_OF_ONE]
+    vectors, confirmed = vectors[order], source.confirmed[order]
+    judged = judge(vectors, gallery.scale, confirmed)
+    for at in np.flatnonzero(judged.kept)[:count]:
+        others = judged.originals != judged.originals[at]  # its near-copies would find it
+        if others.any():
+            rest = sample_one(vectors[others], gallery.sampling, gallery.scale, confirmed[others])
+            distance = np.inf if rest.contested else np.linalg.norm(rest.vectors - vectors[at], axis=1).min()
+            yield vectors[at].copy(), distance
 
 
 def share_found(gallery: SampledGallery, threshold: float) -> float | None:
-    """The share of known people's photos that get their name, each left out of its own person's vectors."""
-    people = gallery.people
-    probes, owners, own_distances = [], [], []
-    for label in gallery.some_people(_LEAST_PHOTOS):
-        source = gallery.photos_of(label)
-        if len(source.features) < 2:
-            continue
-        vectors = unit(source.features)
-        order = canonical_order(vectors)[:_MOST_OF_ONE]
-        vectors, confirmed = vectors[order], source.confirmed[order]
-        judged = judge(vectors, gallery.scale, confirmed)
-        for at in np.flatnonzero(judged.kept)[: -(-_PROBES // people)]:
-            others = judged.originals != judged.originals[at]
-            if others.any():
-                rest = sample_one(vectors[others], gallery.sampling, gallery.scale, confirmed[others])
-                distance = np.linalg.norm(rest.vectors - vectors[at], axis=1).min()
-                probes.append(vectors[at])
-                owners.append(label)
-                own_distances.append(np.inf if rest.contested else distance)
-        if len(probes) >= _PROBES:
-            break
-    if not probes:
+    """An estimate of the share of known people's photos that get their name. None if nobody has two photos."""
+    each = math.ceil(_PROBES / gallery.people)
+    trials = ((label, *one) for label in gallery.some_people(_LEAST_PHOTOS) for one in _left_out(gallery, label, each))
+    sample = list(islice(trials, _PROBES))
+    if not sample:
         return None
-    limits = np.full(len(probes), threshold)
+    owners, probes, distances = map(np.array, zip(*sample, strict=True))
+    found = distances < threshold
     if gallery.people > 1:
-        others_distances = nearest(gallery.vectors, np.array(probes), skip=gallery.rows_of(np.array(owners)))[1]
-        limits = np.minimum(limits, others_distances)
-    return float(np.mean(np.array(own_distances) < limits))
-
-
-def calibrate_on_gallery(gallery: SampledGallery, fpir: float) -> Calibrated:
-    threshold = estimate_threshold(gallery, fpir)
-    return Calibrated(threshold, share_found(gallery, threshold))
+        found &= distances < nearest(gallery.vectors, probes, skip=gallery.rows_of(owners))[1]
+    return float(found.mean())
 
 
 @dataclass(frozen=True)
@@ -258,7 +216,7 @@ class StrangerDistances:
 
     distances: np.ndarray
     people: np.ndarray  # a number for the person in each photo
-    enrolled: tuple[tuple[int, int], ...] = ()  # those left out, as in `Calibrated`
+    enrolled: tuple[tuple[int, int], ...] = ()  # those left out: a photo's row, and the label that it seems to show
 
 
 def distances_of_strangers(
@@ -287,12 +245,6 @@ def distances_of_strangers(
     real = ~enrolled[people]
     _check_enough(people[real], fpir, int(enrolled.sum()))
     return StrangerDistances(distances[real], people[real], tuple(pairs))
-
-
-def _beyond_chance(photos: np.ndarray, matches: np.ndarray, curve: Strangers, people: int, fpir: float) -> np.ndarray:
-    """Which unit `photos` are closer to their `matches` than a stranger comes to any of so many `people`."""
-    cosines = np.einsum("ij,ij->i", photos, unit(matches)).astype(np.float64)
-    return people * curve.chance_above(cosines) < min(_NO_CHANCE, fpir / 10)
 
 
 def _enough(people: np.ndarray, fpir: float) -> bool:
@@ -329,12 +281,3 @@ def threshold_from(strangers: StrangerDistances, fpir: float) -> float | None:
     variances = np.cumsum((2 * rank_within_label(people) + 1) * steps**2)  # each person's share, squared and summed
     within = np.count_nonzero(named + np.sqrt(variances) <= fpir * np.count_nonzero(counts))
     return float(strangers.distances[order[max(within - 1, 0)]])
-
-
-def calibrate_on_strangers(
-    gallery: SampledGallery, features: np.ndarray, identities: np.ndarray | None, fpir: float
-) -> Calibrated:
-    strangers = distances_of_strangers(gallery, features, identities, fpir)
-    threshold = threshold_from(strangers, fpir)
-    assert threshold is not None  # too few were refused
-    return Calibrated(threshold, share_found(gallery, threshold), strangers.enrolled)

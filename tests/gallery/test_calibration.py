@@ -11,8 +11,7 @@ from insightface_cb.errors import UserError
 from insightface_cb.gallery import Gallery
 from insightface_cb.gallery.thresholds import (
     StrangerDistances,
-    calibrate_on_gallery,
-    calibrate_on_strangers,
+    distances_of_strangers,
     share_found,
     threshold_from,
 )
@@ -140,26 +139,28 @@ def test_the_count_is_that_of_a_plain_loop(seed, fpir):
 @pytest.mark.parametrize("enrolled", [1, 30])
 def test_strangers_who_are_enrolled_are_listed_and_left_out(rng, enrolled):
     features, labels, gallery = people_and_gallery(rng, enrolled, 300)
-    alone = calibrate_on_strangers(gallery, features, labels, 0.01)
+    alone = distances_of_strangers(gallery, features, labels, 0.01)
     again = gallery.photos_of(0).features + 0.02 * rng.normal(size=(6, 64))
-    mixed = calibrate_on_strangers(gallery, np.concatenate([features, again]), np.append(labels, [999] * 6), 0.01)
+    mixed = distances_of_strangers(gallery, np.concatenate([features, again]), np.append(labels, [999] * 6), 0.01)
     assert (alone.enrolled, mixed.enrolled) == ((), ((len(features), 0),))
-    assert mixed.threshold == pytest.approx(alone.threshold, abs=1e-6)
-    assert 0.002 < np.mean(cdist(features, gallery.vectors).min(axis=1) < alone.threshold) <= 0.01
+    threshold = threshold_from(alone, 0.01)
+    assert threshold_from(mixed, 0.01) == pytest.approx(threshold, abs=1e-6)
+    assert threshold_from(alone, 0.001) is None
+    assert 0.002 < np.mean(cdist(features, gallery.vectors).min(axis=1) < threshold) <= 0.01
 
 
 def test_strangers_who_cannot_settle_it_are_refused(rng):
     features, labels, gallery = people_and_gallery(rng, 60, 110)
-    calibrate_on_strangers(gallery, features, labels, 0.01)
+    distances_of_strangers(gallery, features, labels, 0.01)
     with pytest.raises(UserError, match=r"299 photos of 299 strangers are too few.*300 people"):
-        calibrate_on_strangers(gallery, features[1:], None, 0.01)
+        distances_of_strangers(gallery, features[1:], None, 0.01)
     with pytest.raises(UserError, match="300 photos of 10 strangers are too few"):
-        calibrate_on_strangers(gallery, features, labels // 5, 0.01)
+        distances_of_strangers(gallery, features, labels // 5, 0.01)
     with pytest.raises(UserError, match="32 dimensions"):
-        calibrate_on_strangers(gallery, features[:, :32], labels, 0.01)
+        distances_of_strangers(gallery, features[:, :32], labels, 0.01)
     own = np.concatenate([gallery.photos_of(label).features for label in range(60)])
     with pytest.raises(UserError, match="besides 60 people who seem to be in the gallery"):
-        calibrate_on_strangers(gallery, own, np.repeat(np.arange(60), 6), 0.01)
+        distances_of_strangers(gallery, own, np.repeat(np.arange(60), 6), 0.01)
 
 
 @pytest.mark.parametrize("method", ["robust", "sgl", "raw"])
@@ -177,4 +178,4 @@ def test_the_share_found_is_close_to_that_of_new_photos(rng, method):
 
 def test_copies_of_one_photo_give_no_share_found(rng):
     features = np.repeat(rng.normal(size=(20, 64)), 2, axis=0)
-    assert calibrate_on_gallery(sampled_gallery(features, np.repeat(np.arange(20), 2), "robust")[0], 0.01).found is None
+    assert share_found(sampled_gallery(features, np.repeat(np.arange(20), 2), "robust")[0], 1) is None

@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from insightface_cb.data.manifest import Manifest
-from insightface_cb.data.reader import fingerprint
+from insightface_cb.data.reader import ImageReader, fingerprint
 from insightface_cb.data.sources import open_source
 from insightface_cb.errors import UserError, option
+from insightface_cb.evaluation import needs_alignment
 from insightface_cb.experiments.claims import Claim
 from insightface_cb.experiments.inputs import short_name
 from insightface_cb.experiments.options import RunOptions, Settings
@@ -23,7 +24,15 @@ from insightface_cb.models.embeddings import (
     is_embeddings,
     read_embeddings,
 )
-from insightface_cb.pipeline.steps import Model, PackStep, Task, generate_stand_in, stand_in_corpus, stand_in_folder
+from insightface_cb.pipeline.steps import (
+    Model,
+    PackStep,
+    Task,
+    generate_stand_in,
+    stand_in_corpus,
+    stand_in_folder,
+    with_alignment,
+)
 from insightface_cb.specs import ManifestOptions, Training
 from insightface_cb.standin import sets
 from insightface_cb.system.devices import inference_device
@@ -120,7 +129,8 @@ def supply(options: RunOptions, stand_ins: Sequence[Input]) -> tuple[list[Suppli
             supplied.append(_given(options, key, path))
             continue
         manifest = open_source(path, cache=options.cache, **options.reading)
-        data = fingerprint(manifest, options.cache)
+        are_photos = needs_alignment(ImageReader(manifest))
+        data = with_alignment(fingerprint(manifest, options.cache), needs_alignment=are_photos)
         for name in options.models:
             through = Input(key, f"{short_name(path)} through {short_name(Path(name))}")
             model = Model.given(options.spec_of(name))

@@ -7,7 +7,7 @@ import numpy as np
 
 from insightface_cb.gallery.duplicates import Centres, DuplicatePair, beyond_chance, duplicate_pairs
 from insightface_cb.gallery.methods.robust import Judged, Verdict, judge
-from insightface_cb.gallery.methods.sampling import Folder, map_folders
+from insightface_cb.gallery.methods.sampling import IdentityRows, map_identities
 from insightface_cb.gallery.scale import Scale
 from insightface_cb.gallery.search import nearest
 from insightface_cb.metrics.labels import rows_by_label
@@ -64,7 +64,7 @@ class Examination:
     duplicates: list[DuplicatePair]
 
 
-def _judge_identity(features: np.ndarray, identity: Folder, scale: Scale) -> tuple[Folder, Judged, np.ndarray]:
+def _judge_identity(features: np.ndarray, identity: IdentityRows, scale: Scale) -> tuple[IdentityRows, Judged, np.ndarray]:
     """Its rows, what our method makes of them, and the plain mean of the kept ones."""
     identity, vectors = identity.read(features)
     judged = judge(vectors, scale, identity.confirmed)
@@ -88,8 +88,8 @@ def judge_identities(
 
     others = np.flatnonzero(taking_part & (counts[labels] > 1))
     groups = (others[places] for places in rows_by_label(labels[others]))
-    jobs = [Folder(int(labels[rows[0]]), rows, confirmed=confirmed[rows]) for rows in groups]
-    for identity, judged, mean in map_folders(partial(_judge_identity, scale=scale), features, jobs):
+    jobs = [IdentityRows(int(labels[rows[0]]), rows, confirmed=confirmed[rows]) for rows in groups]
+    for identity, judged, mean in map_identities(partial(_judge_identity, scale=scale), features, jobs):
         verdicts[identity.rows] = judged.verdicts
         fits[identity.rows] = judged.fits
         originals[identity.rows] = identity.rows[judged.originals]

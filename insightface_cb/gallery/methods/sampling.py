@@ -130,7 +130,7 @@ def _at(values: np.ndarray | None, places: np.ndarray) -> np.ndarray | None:
 
 
 @dataclass(frozen=True)
-class Folder:
+class IdentityRows:
     """One identity's rows of the features. With them go their clusters, if known, and which the owner confirmed."""
 
     label: int
@@ -138,37 +138,37 @@ class Folder:
     clusters: np.ndarray | None = None
     confirmed: np.ndarray | None = None
 
-    def read(self, features: np.ndarray) -> tuple["Folder", np.ndarray]:
-        """The folder in canonical order, and its unit vectors."""
+    def read(self, features: np.ndarray) -> tuple["IdentityRows", np.ndarray]:
+        """The identity in canonical order, and its unit vectors."""
         vectors = unit(features[self.rows])
         order = canonical_order(vectors)
-        ordered = Folder(self.label, self.rows[order], _at(self.clusters, order), _at(self.confirmed, order))
+        ordered = IdentityRows(self.label, self.rows[order], _at(self.clusters, order), _at(self.confirmed, order))
         return ordered, vectors[order]
 
 
-def _robustly(features: np.ndarray, folder: Folder, scale: Scale) -> Sampled:
-    folder, vectors = folder.read(features)
-    judged = judge(vectors, scale, folder.confirmed)
-    return Sampled(folder.label, folder.rows, judged.verdicts, judged.kept, judged.vectors, judged.contested)
+def _robustly(features: np.ndarray, identity: IdentityRows, scale: Scale) -> Sampled:
+    identity, vectors = identity.read(features)
+    judged = judge(vectors, scale, identity.confirmed)
+    return Sampled(identity.label, identity.rows, judged.verdicts, judged.kept, judged.vectors, judged.contested)
 
 
-def _as_the_paper(features: np.ndarray, folder: Folder, sampling: Sampling) -> Sampled:
-    folder, vectors = folder.read(features)
+def _as_the_paper(features: np.ndarray, identity: IdentityRows, sampling: Sampling) -> Sampled:
+    identity, vectors = identity.read(features)
     if not sampling.prunes:
         clusters = np.zeros(len(vectors), np.int64)
     else:
-        clusters = mean_shift(vectors, sampling.bandwidth) if folder.clusters is None else folder.clusters
+        clusters = mean_shift(vectors, sampling.bandwidth) if identity.clusters is None else identity.clusters
     kept = survivors(clusters, sampling.prune_ratio)
-    if folder.confirmed is not None:
-        kept |= folder.confirmed
+    if identity.confirmed is not None:
+        kept |= identity.confirmed
     vectors = vectors[kept]
     if not sampling.keeps_sources:
         vectors = generate(vectors, sampling.radius) if sampling.generates else vectors.mean(axis=0, keepdims=True)
         vectors = unit(vectors) if sampling.renormalise else vectors
-    return Sampled(folder.label, folder.rows, clusters, kept, vectors)
+    return Sampled(identity.label, identity.rows, clusters, kept, vectors)
 
 
-def _work(sampling: Sampling, scale: Scale | None) -> Callable[[np.ndarray, Folder], Sampled]:
+def _work(sampling: Sampling, scale: Scale | None) -> Callable[[np.ndarray, IdentityRows], Sampled]:
     if sampling.robust and scale:
         return partial(_robustly, scale=scale)
     return partial(_as_the_paper, sampling=sampling)
@@ -176,32 +176,32 @@ def _work(sampling: Sampling, scale: Scale | None) -> Callable[[np.ndarray, Fold
 
 def sample_one(features: np.ndarray, sampling: Sampling, scale: Scale, confirmed: np.ndarray | None = None) -> Sampled:
     """Sample the features of one identity of a gallery that has this `scale`."""
-    return _work(sampling, scale)(features, Folder(0, np.arange(len(features)), confirmed=confirmed))
+    return _work(sampling, scale)(features, IdentityRows(0, np.arange(len(features)), confirmed=confirmed))
 
 
-def _job(work: Callable[[np.ndarray, Folder], T], features: np.ndarray, folders: list[Folder]) -> list[T]:
+def _job(work: Callable[[np.ndarray, IdentityRows], T], features: np.ndarray, identities: list[IdentityRows]) -> list[T]:
     with blas().limit(limits=1, user_api="blas"):  # more threads would round differently, and gain nothing here
-        return [work(features, folder) for folder in folders]
+        return [work(features, identity) for identity in identities]
 
 
-def map_folders(
-    work: Callable[[np.ndarray, Folder], T], features: np.ndarray, folders: list[Folder], *, heavy: bool = True
+def map_identities(
+    work: Callable[[np.ndarray, IdentityRows], T], features: np.ndarray, identities: list[IdentityRows], *, heavy: bool = True
 ) -> Iterator[T]:
-    """`work(features, folder)` for each folder, in order. Heavy work compares a folder's photos in pairs."""
-    jobs: list[list[Folder]] = [[]]
+    """`work(features, identity)` for each identity, in order. Heavy work compares an identity's photos in pairs."""
+    jobs: list[list[IdentityRows]] = [[]]
     waiting = 0
-    for folder in folders:
-        if heavy and len(folder.rows) > MAX_PER_IDENTITY:
+    for identity in identities:
+        if heavy and len(identity.rows) > MAX_PER_IDENTITY:
             raise UserError(
-                f"The identity of row {folder.rows[0]} has {len(folder.rows):,} vectors, over the limit of "
+                f"The identity of row {identity.rows[0]} has {len(identity.rows):,} vectors, over the limit of "
                 f"{MAX_PER_IDENTITY:,}. Check the labels, or keep a sample of its vectors."
             )
         if waiting >= _ROWS_PER_JOB:
             jobs.append([])
             waiting = 0
-        jobs[-1].append(folder)
-        waiting += len(folder.rows)
-    total = sum(len(folder.rows) for folder in folders)
+        jobs[-1].append(identity)
+        waiting += len(identity.rows)
+    total = sum(len(identity.rows) for identity in identities)
     workers = cores() if heavy and total >= _WORTH_PROCESSES else 1
     progress = Progress("sampling", total, unit="vectors")
     # A round at a time, or results would pile up ahead of a slow disk. Workers open a mapped file themselves.
@@ -210,7 +210,7 @@ def map_folders(
             batch = jobs[start : start + 8 * workers]
             for job, done in zip(batch, parallel(delayed(_job)(work, features, job) for job in batch), strict=True):
                 yield from done
-                progress.advance(sum(len(folder.rows) for folder in job))
+                progress.advance(sum(len(identity.rows) for identity in job))
 
 
 def sample_identities(
@@ -231,17 +231,17 @@ def sample_identities(
     """
     if not len(rows):
         return
-    folders = [
-        Folder(int(labels[mine[0]]), rows[mine], _at(clusters, mine), _at(confirmed, mine))
+    identities = [
+        IdentityRows(int(labels[mine[0]]), rows[mine], _at(clusters, mine), _at(confirmed, mine))
         for mine in rows_by_label(labels)
     ]
     if sampling.robust and scale is None:
         scale = measure_scale(features, rows, labels)
-    yield from map_folders(_work(sampling, scale), features, folders, heavy=sampling.compares_pairs)
+    yield from map_identities(_work(sampling, scale), features, identities, heavy=sampling.compares_pairs)
 
 
 def flagged(features: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Which rows `audit` leaves out of its kept.csv: wrong photos, a folder's second person, and near-copies."""
+    """Which rows `audit` leaves out of its kept.csv: wrong photos, an identity's second person, and near-copies."""
     mask = np.zeros(len(labels), bool)
     for one in sample_identities(features, np.arange(len(labels)), labels, Sampling.chosen()):
         mask[one.rows] = ~one.kept
