@@ -1,4 +1,4 @@
-"""An embeddings folder: `features.npy`, `manifest.csv` and, when we wrote it, `meta.json` and `order.npy`."""
+"""An embeddings folder: `features.npy`, `manifest.csv` and, when we wrote it, `meta.json` and our own records."""
 
 import os
 from dataclasses import dataclass
@@ -8,12 +8,14 @@ from typing import Protocol
 import numpy as np
 
 from insightface_cb.data.crops import NO_FACE, Cropper
+from insightface_cb.data.image_hashes import HashingCropper
 from insightface_cb.data.manifest import Manifest, read_manifest
 from insightface_cb.errors import UserError
 from insightface_cb.faces.detection import Detector
 from insightface_cb.metrics.usability import Usability
 from insightface_cb.metrics.vectors import check_features
-from insightface_cb.models import row_order
+from insightface_cb.models.row_order import ORDER, check_order, write_order
+from insightface_cb.models.trained_rows import write_trained_rows
 from insightface_cb.models.usability import measure_usability
 from insightface_cb.specs import CROP
 from insightface_cb.system.digests import digest_file
@@ -85,10 +87,8 @@ def read_embeddings(folder: AnyPath, *, labelled: bool = True, identity_column: 
         row = int(np.argmax(manifest.labels == manifest.names.index("")))
         raise UserError(f"{folder / 'manifest.csv'}: vector {row} ({manifest.paths[row]}) has no identity. Name it.")
     meta = read_record(folder / "meta.json", newest=3)  # a gallery is an embeddings folder too
-    if (folder / row_order.ORDER).is_file() and meta:
-        row_order.check_order(folder, manifest, map_features(folder / row_order.ORDER))
-    elif meta.get("format") == "insightface_cb/embeddings" and not meta.get("order"):
-        row_order.check_order_of_version_1(folder, manifest, features)
+    if (folder / ORDER).is_file() and meta:
+        check_order(folder, manifest, map_features(folder / ORDER))
     return Embeddings(features, manifest, meta.get("model"), _read_usability(folder / USABILITY))
 
 
@@ -164,7 +164,7 @@ class FeatureWriter:
 
 def embed_source(manifest: Manifest, embedder: Embedder, detector: Detector, folder: Path, final: Path) -> Embeddings:
     """Fill the empty `folder`, which will be called `final`. Photos that give no crop are left out and listed."""
-    cropper, path = Cropper(manifest, detector), folder / "features.npy"
+    cropper, path = HashingCropper(manifest, detector), folder / "features.npy"
     features = embed_rows(cropper, embedder, path)
     path.with_suffix(".json").unlink()
     if cropper.failed:
@@ -177,9 +177,10 @@ def embed_source(manifest: Manifest, embedder: Embedder, detector: Detector, fol
         manifest = manifest.take(rows)
         cropper.report(folder, final)
     manifest.write(folder / "manifest.csv")
-    row_order.write_order(folder, manifest)
+    write_order(folder, manifest)
+    write_trained_rows(folder, embedder, cropper.hashes[cropper.usable()])
     usability = measure_usability(embedder)
     (folder / USABILITY).write_bytes(usability.to_bytes())
-    meta = {"model": embedder.fingerprint, "root": str(manifest.root.resolve()), "order": row_order.ORDER}
+    meta = {"model": embedder.fingerprint, "root": str(manifest.root.resolve()), "order": ORDER}
     write_record(folder / "meta.json", "embeddings", meta)
     return Embeddings(map_features(path), manifest, embedder.fingerprint, usability)

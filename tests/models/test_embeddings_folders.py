@@ -10,17 +10,13 @@ from insightface_cb.models.embeddings import embeddings_fingerprint, read_embedd
 
 
 def rewrite(folder, change):
-    """Edit the manifest's rows, a minute after the folder was written."""
     file = Path(folder, "manifest.csv")
     header, *rows = file.read_text().splitlines()
     file.write_text("\n".join([header, *change(rows)]))
-    os.utime(file, (file.stat().st_mtime + 60,) * 2)
 
 
-@pytest.fixture(params=["today's", "version 1"])
-def folder(request, crops, cli, onnx_model):
-    if request.param == "version 1":
-        return shutil.copytree(ROOT / "tests/release/v1/embeddings", Path("out"))
+@pytest.fixture
+def folder(crops, cli, onnx_model):
     cli("embed", crops, "out", "--model", onnx_model)
     return Path("out")
 
@@ -48,17 +44,12 @@ def test_a_name_can_be_replaced_in_the_paths_too(crops, cli, onnx_model):
     assert read_embeddings("out").manifest.identities()[0] == "Zed"
 
 
-def test_version_1_embeddings_of_a_shuffled_list_open_until_they_are_sorted(rng):
-    features, names = clustered_people(rng)
-    order = rng.permutation(len(names))
-    paths = [f"{names[row]}/{row:03d}.jpg" for row in order]
-    write_embeddings(Path("out"), features[order], [names[row] for row in order], paths)
-    shutil.copy(ROOT / "tests/release/v1/embeddings/meta.json", "out")
-    rewrite("out", list)
-    read_embeddings("out")
-    rewrite("out", sorted)
-    with pytest.raises(UserError, match="sorted"):
-        read_embeddings("out")
+def test_a_folder_of_the_first_release_opens_whatever_its_files_times():
+    folder = shutil.copytree(ROOT / "tests/release/v1/embeddings", Path("out"))
+    before = read_embeddings(folder)
+    os.utime(folder / "meta.json", (0, 0))
+    assert read_embeddings(folder).manifest.names == before.manifest.names
+    assert before.usability is None
 
 
 def test_the_fingerprint_tells_folders_of_one_manifest_size_and_time_apart(rng):
