@@ -105,6 +105,13 @@ class ModelSpec:
         check_fields(self)
 
 
+Breadth = Annotated[int | None, Option("identities (default: all that are eligible)", COUNT)]
+Depth = Annotated[int | None, Option("images of each (default: all)", COUNT)]
+MaxDepth = Annotated[int | None, Option("cap each identity, and keep the smaller (not in the paper)", COUNT)]
+MinImages = Annotated[int, Option("only identities with more images than this: the paper's n", NATURAL)]
+Seed = Annotated[int, Option("of every random choice", NATURAL)]
+
+
 @dataclass(frozen=True)
 class Balanced:
     """`breadth` identities with more than `min_images` images (the paper's n), and `depth` images of each.
@@ -112,10 +119,10 @@ class Balanced:
     No breadth means every eligible identity. No depth means all their images, or at most `max_depth` of them.
     """
 
-    breadth: int | None = None
-    depth: int | None = None
-    min_images: int = 0
-    max_depth: int | None = field(default=None, metadata={"since": 2})  # not in the paper
+    breadth: Breadth = None
+    depth: Depth = None
+    min_images: MinImages = 0
+    max_depth: MaxDepth = field(default=None, metadata={"since": 2})  # not in the paper
 
 
 @dataclass(frozen=True)
@@ -126,7 +133,7 @@ class LongTail:
     """
 
     quotas: tuple[int, ...]
-    min_images: int = 0
+    min_images: MinImages = 0
     uniform: bool = False
 
 
@@ -137,9 +144,9 @@ class RandomImages:
     It is not in the paper.
     """
 
-    images: int
-    max_depth: int | None = None
-    min_images: int = 0
+    images: Annotated[int, Option("the total", COUNT)]
+    max_depth: MaxDepth = None
+    min_images: MinImages = 0
 
 
 Subset = Balanced | LongTail | RandomImages

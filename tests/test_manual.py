@@ -26,6 +26,7 @@ from insightface_cb.data.catalogue import catalogue
 from insightface_cb.experiments.recipe import load_recipe
 from insightface_cb.formats import images
 from insightface_cb.models.embeddings import read_embeddings
+from insightface_cb.options import NATURAL
 from insightface_cb.pipeline.recipe_files import recipe_folders
 
 PAGES = sorted(
@@ -232,7 +233,7 @@ def test_the_examples_for_maintainers(examples, monkeypatch, cli):
     assert cli("largest", "photos", "--top", 2) == example.largest("photos", top=2) == ["person 1", "person 2"]
 
     (diff,) = blocks(ROOT / "docs/adding-an-option.md", "diff")
-    scope = vars(data) | {"open_source": open_source, "sample": sample}
+    scope = vars(data) | {"open_source": open_source, "sample": sample, "NATURAL": NATURAL}
     exec("\n".join(line[1:] for line in diff.splitlines() if line[0] != "-"), scope)
     monkeypatch.setattr(insightface_cb.cli, "COMMANDS", [replace(data._stats, operation=scope["stats"])])
     assert cli("stats", "photos", "--min-images", 5)["identities"] == 9

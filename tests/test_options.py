@@ -147,6 +147,10 @@ def test_a_command_is_a_public_function_with_the_same_options(command):
         lambda: cb.pack(None, "out"),
         lambda: cb.megaface("absent", "absent", cleaned="no"),
         lambda: cb.embed("absent", "out", 3),
+        lambda: cb.sample(None, cb.Balanced(depth=0)),
+        lambda: cb.sample(None, cb.Balanced(breadth=-1)),
+        lambda: cb.sample(None, cb.RandomImages(1.5)),
+        lambda: cb.sample(None, cb.Balanced(), seed=-1),
         lambda: cb.run_recipe("absent", depths=[4, 0]),
     ],
 )

@@ -10,8 +10,20 @@ from typing_extensions import Unpack
 from insightface_cb.commands.arguments import Source
 from insightface_cb.commands.parser import Answer, Call, command
 from insightface_cb.errors import UserError, option
-from insightface_cb.options import COUNT, NATURAL, PATH, OneOf, Option, checked, listed
-from insightface_cb.specs import Balanced, LongTail, ManifestOptions, RandomImages, SourceOptions, Subset
+from insightface_cb.options import COUNT, PATH, OneOf, Option, checked, listed
+from insightface_cb.specs import (
+    Balanced,
+    Breadth,
+    Depth,
+    LongTail,
+    ManifestOptions,
+    MaxDepth,
+    MinImages,
+    RandomImages,
+    Seed,
+    SourceOptions,
+    Subset,
+)
 from insightface_cb.system import outputs
 from insightface_cb.system.files import AnyPath, as_path
 from insightface_cb.system.progress import note
@@ -226,15 +238,13 @@ def pack(
     source: Source,
     out: Annotated[AnyPath, Option("for the pack", PATH)],
     *,
-    breadth: Annotated[int | None, Option("identities (default: all that are eligible)", COUNT)] = None,
-    depth: Annotated[int | None, Option("images of each (default: all)", COUNT)] = None,
+    breadth: Breadth = None,
+    depth: Depth = None,
     images: Annotated[
         int | None, Option("the total: with `depth` it gives the breadth; alone, at random", COUNT, "M")
     ] = None,
-    max_depth: Annotated[
-        int | None, Option("cap each identity, and keep the smaller (not in the paper)", COUNT)
-    ] = None,
-    min_images: Annotated[int, Option("only identities with more images than this: the paper's n", NATURAL)] = 0,
+    max_depth: MaxDepth = None,
+    min_images: MinImages = 0,
     long_tail: Annotated[
         AnyPath | None,
         Option("with `images`, in place of `depth`: a SOURCE or counts to imitate, or `fit`", PATH, "REFERENCE"),
@@ -251,7 +261,7 @@ def pack(
     exclude: Annotated[
         AnyPath | Sequence[AnyPath], Option("identities to leave out", PATH, "FILE", many="repeated")
     ] = (),
-    seed: Annotated[int, Option("of every random choice", NATURAL)] = 0,
+    seed: Seed = 0,
     **reading: Unpack[SourceOptions],
 ) -> Packed:
     """Sample a source, align what is not aligned, and write a RecordIO pack to `out`. With no sizes, pack it all."""

@@ -15,7 +15,8 @@ from insightface_cb.data.diversity import Diverse
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.errors import UserError, option
 from insightface_cb.metrics.labels import rank_in_sorted
-from insightface_cb.specs import Balanced, LongTail, RandomImages, Subset
+from insightface_cb.options import check_fields, checked
+from insightface_cb.specs import Balanced, LongTail, RandomImages, Seed, Subset
 
 _BLOCK = 1 << 20  # images whose paths are sorted at once
 
@@ -225,8 +226,10 @@ def sample_rows(
     return np.concatenate(picked)
 
 
+@checked
 def sample(
-    manifest: Manifest, subset: Subset, seed: int = 0, exclude: Collection[str] = (), diverse: Diverse | None = None
+    manifest: Manifest, subset: Subset, seed: Seed = 0, exclude: Collection[str] = (), diverse: Diverse | None = None
 ) -> Manifest:
     """The subset's images, grouped by identity, without the identities in `exclude`."""
+    check_fields(subset)
     return manifest.take(sample_rows(manifest, subset, seed, exclude, diverse=diverse))
