@@ -249,8 +249,9 @@ class Training:
                 f"A batch of {self.batch_size} in micro-batches of at most {self.device_batch} leaves one with a "
                 f"single image, and BatchNorm needs two. Raise {option('batch_size')} or {option('device_batch')}."
             )
-        if self.engine == "mxnet" and self.precision != "fp32":
-            raise UserError(f"MXNet trains in fp32 only. For {self.precision}, add {option('engine', 'torch')}.")
+        needed = engine_for(self.precision)
+        if needed not in (None, self.engine):
+            raise UserError(f"MXNet trains in fp32 only. For {self.precision}, add {option('engine', needed)}.")
         if self.frozen_statistics and not self.init:
             raise UserError(
                 f"{option('batch_norm', 'frozen')} keeps a model's statistics, so it needs {option('init')}."
@@ -305,6 +306,11 @@ SETTINGS = {one.name: one.option for one in fields_of(Training) if isinstance(on
 # Those that a user may choose for all the rows of a recipe.
 RECIPE_SETTINGS = tuple(name for name, setting in SETTINGS.items() if not setting.per_row)
 MARGIN_SETTINGS = ("scale", "margin", "margin_warmup")
+
+
+def engine_for(precision: str | None) -> str | None:
+    """The engine that a precision needs, if it needs one: only PyTorch has half precision."""
+    return "torch" if precision in ("bf16", "fp16") else None
 
 
 def effective(given: dict[str, Any], default_loss: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Start a training on some devices: in this process or, where the engine needs that, in one for each device."""
+"""A training on some devices: in this process or, where the engine needs that, in one for each device."""
 
 import os
 import socket
@@ -9,30 +9,70 @@ from pathlib import Path
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.engines.choice import INSTALLATIONS, open_engine
 from insightface_cb.engines.estimates import memory_advice
-from insightface_cb.errors import UserError, exit_code_of
+from insightface_cb.errors import PeerStopped, UserError, exit_code_of, option
+from insightface_cb.models.checkpoints import model_files
 from insightface_cb.specs import Training
 from insightface_cb.system import hardware
 from insightface_cb.system.devices import CPU, gpu_number
+from insightface_cb.system.files import AnyPath
 from insightface_cb.system.progress import note
 from insightface_cb.system.worker import Worker
 from insightface_cb.training import folder as runs
-from insightface_cb.training import loop
-from insightface_cb.training.loop import Monitoring
+from insightface_cb.training import history, loop
 from insightface_cb.training.process_group import ProcessGroup, Ranks, ranks_on_this_machine
+from insightface_cb.training.supervisor import Monitoring
 
 
 @dataclass(frozen=True)
 class Job:
-    """A training on a pack of crops."""
+    """A training on a pack of crops. Whoever begins or finishes it holds the folder's lock."""
 
-    manifest: Manifest
+    crops: Manifest
     folder: Path
     training: Training
     monitoring: Monitoring
 
-    def run(self, devices: list[str], group: ProcessGroup) -> runs.Outcome:
+    def begin(self, source: Manifest | None = None, init: AnyPath | None = None) -> None:
+        """Check the job, and note it in its folder.
+
+        `source` is what the crops were copied from, if they were, and `init` the MODEL that is fine-tuned.
+        """
+        if len(self.crops.names) < 2:
+            root = (source or self.crops).root
+            raise UserError(f"{root} has one identity, and training needs at least two to tell apart.")
+        runs.begin(self.folder, self.training, self.crops, source)
+        if not (runs.has_progress(self.folder) and (self.folder / history.FILE).exists()):
+            self._history_at_start(init).followed_by(self.crops).save(self.folder)
+
+    def _history_at_start(self, init: AnyPath | None) -> history.History:
+        if init is not None:
+            return history.of_model(model_files(init))
+        return history.UNKNOWN if self.training.init else history.UNTRAINED
+
+    def finish(self, devices: list[str], group: ProcessGroup) -> None:
+        """Run a job that has begun to its end, from its checkpoint if it has one."""
+        count = len(self.training.micro_batch_sizes)
+        if count < group.size:
+            raise UserError(
+                f"A batch has {count} micro-batches for {group.size} workers. Lower {option('device_batch')}."
+            )
+        devices = devices[:count]
+        installation = INSTALLATIONS[self.training.engine]
+        if devices[0] != CPU and group.leads:
+            _say_what_fits(self, devices)
+        if len(devices) == 1 or installation.DEVICES_SHARE_A_PROCESS:
+            self.run_here(devices, group)
+        elif group.size == 1:
+            _run_in_processes(self, devices)
+        else:
+            raise UserError(
+                f"{installation.TITLE} takes one device for each worker, and this one has {len(devices)}. Start a "
+                "worker for each GPU, with torchrun's --nproc-per-node or srun's --ntasks-per-node."
+            )
+
+    def run_here(self, devices: list[str], group: ProcessGroup) -> None:
         engine = open_engine(self.training.engine)
-        return loop.train(self.manifest, self.folder, self.training, engine, devices, group, self.monitoring)
+        loop.train(self.crops, self.folder, self.training, engine, devices, group, self.monitoring)
 
 
 @dataclass(frozen=True)
@@ -48,7 +88,7 @@ class _Share:
 
     def run(self, devices: list[str]) -> None:
         group = ProcessGroup.join(self.ranks)
-        group.leave(exit_code_of(lambda: self.job.run(devices, group)))
+        group.leave(exit_code_of(lambda: self.job.run_here(devices, group)))
 
 
 def _run_in_processes(job: Job, devices: list[str]) -> None:
@@ -66,8 +106,9 @@ def _run_in_processes(job: Job, devices: list[str]) -> None:
             for worker in workers:
                 worker.stop()
             # One worker's fault ends them all, and the others can only say that it has stopped.
-            causes = [wait.exception() for wait in waits]
-            raise next((cause for cause in causes if cause and "stops too" not in str(cause)), error) from None
+            endings = [wait.exception() for wait in waits]
+            causes = [ending for ending in endings if ending and not isinstance(ending, PeerStopped)]
+            raise next(iter(causes), error) from None
     for wait in waits:
         wait.result()
 
@@ -77,7 +118,7 @@ def _say_what_fits(job: Job, devices: list[str]) -> None:
     gpus = [found[gpu_number(device)] for device in devices]
     smallest = min(gpus, key=lambda gpu: gpu.memory)
     if smallest.memory:
-        note(f"{job.monitoring.label}: {memory_advice(job.training, len(job.manifest.names), smallest)}")
+        note(f"{job.monitoring.label}: {memory_advice(job.training, len(job.crops.names), smallest)}")
 
 
 def own_share(devices: list[str], group: ProcessGroup) -> list[str]:
@@ -95,37 +136,8 @@ def own_share(devices: list[str], group: ProcessGroup) -> list[str]:
     return devices[sharing.index(group.rank) :: len(sharing)]
 
 
-def begin(job: Job, source: Manifest | None = None) -> None:
-    """Check the job, and note it in its folder. `source` is what its images were copied from, if they were."""
-    if len(job.manifest.names) < 2:
-        raise UserError(
-            f"{(source or job.manifest).root} has one identity, and training needs at least two to tell apart."
-        )
-    runs.begin(job.folder, job.training, job.manifest, source)
-
-
-def finish(job: Job, devices: list[str], group: ProcessGroup | None = None) -> runs.Outcome:
-    """Run a job that has begun to its end, from its checkpoint if it has one. The caller holds the folder's lock."""
-    group = group or ProcessGroup()
-    devices = devices[: len(job.training.micro_batch_sizes)]
-    installation = INSTALLATIONS[job.training.engine]
-    if devices[0] != CPU and group.leads:
-        _say_what_fits(job, devices)
-    if len(devices) == 1 or installation.DEVICES_SHARE_A_PROCESS:
-        return job.run(devices, group)
-    if group.size > 1:
-        raise UserError(
-            f"{installation.TITLE} takes one device for each worker, and this one has {len(devices)}. Start a worker "
-            "for each GPU, with torchrun's --nproc-per-node or srun's --ntasks-per-node."
-        )
-    _run_in_processes(job, devices)
-    result = runs.result(job.folder)
-    assert result
-    return result
-
-
-def train(manifest: Manifest, folder: Path, training: Training, devices: list[str], label: str) -> runs.Outcome:
-    """Train on a pack of crops, or resume. The caller holds the folder's lock."""
-    job = Job(manifest, folder, training, Monitoring(label))
-    begin(job)
-    return runs.result(folder) or finish(job, devices)
+def train(crops: Manifest, folder: Path, training: Training, devices: list[str], label: str) -> None:
+    """A recipe's training, from its start or its checkpoint. The caller holds the folder's lock."""
+    job = Job(crops, folder, training, Monitoring(label))
+    job.begin()
+    job.finish(devices, ProcessGroup())

@@ -65,6 +65,9 @@ class CurveLog(AbstractContextManager["CurveLog"]):
         if self._events:
             self._events.flush()
 
+    def has_validation(self, step: int) -> bool:
+        return any(score.step == step for score in self._scores)
+
     def add_validation(self, step: int, accuracies: dict[str, float]) -> None:
         self._scores += [ValidationScore(step, name, round(accuracy, 4)) for name, accuracy in accuracies.items()]
         write_csv(self._folder / runs.VALIDATION, _COLUMNS, map(astuple, self._scores))

@@ -1,5 +1,6 @@
 """A training folder: its settings, its checkpoint while it runs, and its model when it is done."""
 
+import shutil
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,8 @@ from insightface_cb.errors import UserError
 from insightface_cb.formats.text import write_csv
 from insightface_cb.specs import Training, key_of
 from insightface_cb.system import files, outputs
+from insightface_cb.training import history
+from insightface_cb.training.request import TrainingRequest
 from insightface_cb.training.state import State
 
 RECORD = "training.json"
@@ -26,9 +29,12 @@ CENTRES = "centres.npy"
 SYMBOL = "model-symbol.json"
 PARAMS = "model-0000.params"
 ONNX = "model.onnx"
-PACK = "pack"  # a source that is no pack of crops is copied here, until the training ends
+# A source that is no pack of crops is copied here. People share the folder as their model, so the copy goes at the end.
+PACK = "pack"
 FAILED = "failed.csv"
 _NAMES = (RECORD, CHECKPOINT, LOSSES, VALIDATION, TENSORBOARD, CENTRES, SYMBOL, PARAMS, ONNX, PACK, FAILED)
+_UNFINISHED = (CHECKPOINT, f".{CHECKPOINT}.partial")
+_STAGED_COPIES = (f".{PACK}.partial", f".{PACK}.replaced")  # what a kill leaves while the copy is written
 
 
 @dataclass(frozen=True)
@@ -41,8 +47,8 @@ class Outcome:
         return cls(len(losses), float(np.mean(losses[-max(1, len(losses) // 50) :])))
 
 
-def claim(folder: Path) -> None:
-    outputs.claim(folder, "training", _NAMES)
+def _claim(folder: Path) -> None:
+    outputs.claim(folder, "training", [*_NAMES, history.FILE])
 
 
 def record(folder: Path) -> dict[str, Any]:
@@ -50,16 +56,24 @@ def record(folder: Path) -> dict[str, Any]:
 
 
 def _amend(folder: Path, **fields: object) -> None:
-    files.write_record(folder / RECORD, "training", {**record(folder), **fields})
+    """A field that is given as None goes."""
+    amended = {name: value for name, value in {**record(folder), **fields}.items() if value is not None}
+    files.write_record(folder / RECORD, "training", amended)
 
 
-def stored_training(folder: Path) -> Training:
+@contextmanager
+def _reading_record(folder: Path) -> Iterator[dict[str, Any]]:
     try:
-        return Training(**record(folder)["settings"])
+        yield record(folder)
     except (KeyError, TypeError) as error:
         raise UserError(
             f"{folder / RECORD} is damaged, or has a setting of a later release ({error}). Restore it, or upgrade."
         ) from None
+
+
+def stored_training(folder: Path) -> Training:
+    with _reading_record(folder) as stored:
+        return Training(**stored["settings"])
 
 
 def result(folder: Path) -> Outcome | None:
@@ -72,19 +86,39 @@ def has_progress(folder: Path) -> bool:
     return bool(result(folder)) or (folder / CHECKPOINT).exists()
 
 
+def stored_request(folder: Path) -> TrainingRequest:
+    """A recipe or an earlier release stores no request, and then the settings stand for it."""
+    with _reading_record(folder) as stored:
+        return TrainingRequest(**stored.get("request", {"settings": stored.get("settings", {})}))
+
+
 @contextmanager
-def cleared_if_idle(folder: Path) -> Iterator[None]:
-    """If the block fails on its input with nothing worth keeping, leave no new folder behind."""
-    new = not folder.exists()
+def requested(folder: Path, request: TrainingRequest) -> Iterator[None]:
+    """Store a request before the block prepares its training. If the block refuses it, the folder forgets it."""
+    was_there = folder.exists()
+    before = record(folder)
+    _claim(folder)
+    if has_progress(folder):
+        request = stored_request(folder).continued_by(request)
+    _amend(folder, request=asdict(request))
     try:
         yield
     except UserError:
-        if new and not (has_progress(folder) or (folder / PACK).exists()):
-            for name in (RECORD, files.MARKER):
+        if before:
+            files.write_record(folder / RECORD, "training", before)
+        else:
+            remove_copy(folder)
+            for name in (FAILED, history.FILE, RECORD, files.MARKER):
                 (folder / name).unlink(missing_ok=True)
+        if not was_there:
             with suppress(OSError):
                 folder.rmdir()
         raise
+
+
+def copy_record(folder: Path) -> dict[str, Any]:
+    """That of the source's copy. Its "source" is the fingerprint of what was copied."""
+    return files.read_record(folder / PACK / "meta.json", "pack")
 
 
 def names_images(stored: str | None, manifest: Manifest) -> bool:
@@ -118,7 +152,7 @@ def check_settings(folder: Path, training: Training) -> None:
 def check_images(folder: Path, source: Manifest) -> None:
     """Refuse a source that is neither what the folder was trained on, nor what that was copied from."""
     stored = record(folder)
-    copy = files.read_record(folder / PACK / "meta.json", "pack")  # release 0.1.0 named the source only there
+    copy = copy_record(folder)  # release 0.1.0 named the source only there
     candidates = (stored.get("data"), stored.get("source"), copy.get("source"))
     if not any(names_images(candidate, source) for candidate in candidates):
         raise refuse_other(folder, "other images")
@@ -126,7 +160,7 @@ def check_images(folder: Path, source: Manifest) -> None:
 
 def trained_images(folder: Path, source: Manifest) -> int:
     """How many of the source's images could be used."""
-    copy = files.read_record(folder / PACK / "meta.json", "pack")
+    copy = copy_record(folder)
     return int(record(folder).get("images") or copy.get("images") or len(source))
 
 
@@ -136,20 +170,27 @@ def begin(folder: Path, training: Training, images: Manifest, source: Manifest |
     `source` is what the images were copied from, if they were.
     """
     if not has_progress(folder):
-        claim(folder)
-        files.write_record(folder / RECORD, "training", {"settings": key_of(training), "data": fingerprint(images)})
+        _claim(folder)
+        _amend(folder, settings=key_of(training), data=fingerprint(images), source=None, images=None, trained_on=None)
     check_settings(folder, training)
     if not names_images(record(folder).get("data"), images):
         raise refuse_other(folder, "other images")
-    if result(folder):
-        return
     if source is not None:
         _amend(folder, source=fingerprint(source), images=len(images))
-    claim(folder)
+    _claim(folder)
     stored = stored_training(folder)
     if stored != training:
         stretch = {"until_step": saved_step(folder), "engine": stored.engine, "precision": stored.precision}
         _amend(folder, settings=key_of(training), earlier=[*record(folder).get("earlier", []), stretch])
+
+
+def overlap(folder: Path) -> dict[str, int | None]:
+    """By validation set, how many of its images are trained on. None where that is not known."""
+    return dict(record(folder).get("trained_on", {}))
+
+
+def note_overlap(folder: Path, trained_on: dict[str, int | None]) -> None:
+    _amend(folder, trained_on=overlap(folder) | trained_on)
 
 
 def save_checkpoint(folder: Path, state: State, losses: list[float]) -> None:
@@ -191,6 +232,35 @@ def read_losses(folder: Path) -> np.ndarray:
     return np.array([float(line.partition(",")[2]) for line in (folder / LOSSES).read_text().splitlines()[1:]])
 
 
+def remove_copy(folder: Path) -> None:
+    """A pack that is no copy of ours stays. Stopped at any moment, it can be repeated."""
+    for name in _STAGED_COPIES:
+        if (folder / name).exists():
+            shutil.rmtree(folder / name)
+    if _holds_copy(folder):
+        outputs.remove_ours(folder / PACK, "pack")
+
+
+def _holds_copy(folder: Path) -> bool:
+    copy = copy_record(folder)  # none, if its removal has begun
+    return (folder / PACK).is_dir() and (not copy or "source" in copy)
+
+
+def has_leftovers(folder: Path) -> bool:
+    """Whether a finished training's clean-up was cut short."""
+    if "source" in record(folder) and _holds_copy(folder):
+        return True
+    return any((folder / name).exists() for name in (*_UNFINISHED, *_STAGED_COPIES))
+
+
+def clean_up(folder: Path) -> None:
+    if "source" in record(folder):
+        remove_copy(folder)
+    for name in _UNFINISHED:
+        (folder / name).unlink(missing_ok=True)
+
+
 def finish(folder: Path, outcome: Outcome) -> None:
-    _amend(folder, result=asdict(outcome))
-    (folder / CHECKPOINT).unlink(missing_ok=True)
+    """The request goes too, as its paths are nothing to share."""
+    _amend(folder, result=asdict(outcome), request=None)
+    clean_up(folder)

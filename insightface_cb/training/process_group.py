@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from insightface_cb.errors import INTERRUPTED, Interrupted, UserError, option
+from insightface_cb.errors import INTERRUPTED, PEER_STOPPED, Interrupted, UserError, option
 from insightface_cb.system.progress import note
 
 LOOPBACK = "127.0.0.1"
@@ -144,7 +144,7 @@ class ProcessGroup:
         """End this process because `who` has ended, unless the training is over."""
         if not self._leaving:
             note(f"error: {who} has stopped, so worker {self.rank} stops too. Repeat the command to resume.")
-            os._exit(1)  # the main thread may be stuck inside the engine
+            os._exit(PEER_STOPPED)  # the main thread may be stuck inside the engine
 
     def _send(self, value: object) -> None:
         for link in self._links:

@@ -8,6 +8,7 @@ from insightface_cb.formats.onnx_export import to_onnx, with_origin
 from insightface_cb.specs import Training
 from insightface_cb.system.files import atomic_file, digest_files
 from insightface_cb.training import folder as runs
+from insightface_cb.training import history
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.layers import (
     NORM_MOMENTUM,
@@ -87,10 +88,12 @@ def save_model(network: str, weights: Weights, folder: Path) -> None:
     graph = graph_of(network, weights)
     checkpoint = [folder / runs.SYMBOL, folder / runs.PARAMS]
     write_graph(graph, *checkpoint)
+    exported = with_origin(to_onnx(graph, folder), digest_files(checkpoint))
     with atomic_file(folder / runs.ONNX) as file:
-        file.write(with_origin(to_onnx(graph, folder), digest_files(checkpoint)))
+        file.write(history.with_history(exported, history.of_folder(folder)))
 
 
 def save_untrained(network: str, folder: Path) -> None:
     """The network as a training with seed 0 starts it."""
+    history.UNTRAINED.save(folder)
     save_model(network, weights_of(network, initial_state(Training(network), classes=2)), folder)

@@ -1,5 +1,6 @@
 """The learning rate and the margin at a step. Both depend only on what a checkpoint holds."""
 
+from collections.abc import Iterator
 from statistics import fmean
 
 from insightface_cb.specs import FULL_DROPS, FULL_STEPS, Training
@@ -12,6 +13,14 @@ def learning_rate(training: Training, step: int, losses: list[float]) -> float:
     else:
         drops = sum(step * FULL_STEPS >= drop * training.steps for drop in FULL_DROPS)
     return training.learning_rate * 0.1**drops
+
+
+def learning_rates(training: Training, start: int, losses: list[float]) -> Iterator[float]:
+    """From step `start` on. `losses` grows meanwhile, and must be up to date at the end of each plateau's window."""
+    for step in range(start, training.steps):
+        if step == start or not training.plateau or step % training.plateau == 0:
+            rate = learning_rate(training, step, losses)
+        yield rate
 
 
 def _plateaus(losses: list[float], window: int) -> int:

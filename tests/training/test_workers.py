@@ -9,6 +9,7 @@ import pytest
 from engine_helpers import ENGINES, SMALL, assert_identical
 from helpers import free_ports, wait_for, write_bin
 
+from insightface_cb.errors import INTERRUPTED, PEER_STOPPED
 from insightface_cb.training import folder as runs
 
 OUT = Path("out")
@@ -30,7 +31,8 @@ def test_two_workers_give_one_devices_model_and_survive_a_death_by_resuming(pack
         group[victim].send_signal(number)
         error = group[1 - victim].communicate(timeout=60)[1]
         assert ("has stopped" if number == signal.SIGKILL else "Saved step") in error
-        assert group[1 - victim].returncode != 0 != group[victim].wait(60)
+        assert group[1 - victim].returncode == (PEER_STOPPED if number == signal.SIGKILL else INTERRUPTED)
+        assert group[victim].wait(60) != 0
     assert [process.wait(240) for process in workers(spawn, pack)] == [0, 0]
     cli("train", pack, "alone", *SMALL, "--engine", engine)
     assert_identical(OUT, "alone")

@@ -14,9 +14,10 @@ from insightface_cb.specs import Training
 from insightface_cb.system.hardware import cores
 from insightface_cb.training.architectures import architecture
 from insightface_cb.training.batches import Batch, Batches
-from insightface_cb.training.loop import LOG_EVERY_ON_GPU, MOST_READERS
+from insightface_cb.training.loop import MOST_READERS
 from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.state import initial_state
+from insightface_cb.training.supervisor import LOG_EVERY_ON_GPU
 from tools.perf.measuring import cpu_times, run, show, skip
 from tools.perf.plain_torch import PlainLoop
 from tools.perf.samples import add_crops, repeating_pack
