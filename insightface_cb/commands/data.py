@@ -265,6 +265,12 @@ def pack(
     **reading: Unpack[SourceOptions],
 ) -> Packed:
     """Sample a source, align what is not aligned, and write a RecordIO pack to `out`. With no sizes, pack it all."""
+    sizes = _Sizes(breadth, depth, images, max_depth, min_images, long_tail)
+    _check_selection(select, embeddings)
+    source, out = as_path(source), as_path(out)
+    lists = list(map(as_path, listed(exclude)))
+    outputs.check_replaceable(out, "pack", [source, *lists])
+
     from insightface_cb.data import sampling
     from insightface_cb.data.exclusions import read_exclusions
     from insightface_cb.data.packing import pack_subset
@@ -272,11 +278,6 @@ def pack(
     from insightface_cb.data.sources import open_source
     from insightface_cb.faces import detection
 
-    sizes = _Sizes(breadth, depth, images, max_depth, min_images, long_tail)
-    _check_selection(select, embeddings)
-    source, out = as_path(source), as_path(out)
-    lists = list(map(as_path, listed(exclude)))
-    outputs.check_replaceable(out, "pack", [source, *lists])
     manifest = open_source(source, **reading)
     exclusion = read_exclusions(lists, manifest.names)
     for file in exclusion.files:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, special
 
 from insightface_cb.data.sources import open_source
 from insightface_cb.errors import UserError
@@ -31,6 +30,8 @@ class _Count(NamedTuple):
 
 def fitted_counts() -> np.ndarray:
     """A stand-in for CASIA-WebFace's counts: the log-normal curve that scales to the paper's STD."""
+    from scipy import optimize, special  # slow to load, and every `pack` imports this module
+
     normal = special.ndtri((np.arange(CASIA_IDENTITIES) + 0.5) / CASIA_IDENTITIES)
 
     def curve(sigma: float) -> np.ndarray:
