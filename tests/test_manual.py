@@ -88,6 +88,7 @@ def test_the_gallery_page_runs_as_written(own_crops, trained, cli):
     Path("vectors/manifest.csv").write_text(
         "".join(f"{name},{row}.jpg\n" for row, name in enumerate(np.array(names)[keep]))
     )
+    Path("decisions.csv").write_text("action,identity,path,to\nmerge,Person_B,,Person_C\n")
     for arguments in commands(ROOT / "docs/gallery.md"):
         assert cli.text(*arguments)
 
@@ -175,7 +176,9 @@ def test_the_examples_of_commands(examples, cli, monkeypatch):
 def test_the_examples_of_gallery(examples, cli):
     cli("gallery", "build", "photos", "gallery", "--model", "model")
     shutil.copy("photos/person 0/0.jpg", "photo.jpg")
+    Path("grace.jpg").write_bytes(images.encode(face(77)))
     arrays, serving = examples("gallery")
+    assert "Grace" in Gallery.open("gallery").names
     assert arrays.answers == ["person 0"] * 5
     assert set(Gallery.load("people").names) == {f"person {number}" for number in range(60)} - {"person 3"}
     (answer,) = cli("gallery", "identify", "gallery", "photo.jpg", "--model", "model")
