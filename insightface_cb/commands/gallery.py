@@ -53,6 +53,8 @@ def _told(folder: Path, change: "Change", done: str = "") -> Answer:
         f"{folder}: {change.identities:,} identities, {change.vectors:,} vectors from {change.sources:,} "
         f"by the method {change.method}; {change.pruned:,} pruned"
     )
+    if change.pruned and (folder / "pruned.csv").exists():
+        size += f", listed in {folder / 'pruned.csv'}"
     lines = [done, size, change.left_out()]
     if change.failed or change.held_back:
         lines.append(f"{folder / 'failed.csv'} lists what was not enrolled.")
