@@ -5,7 +5,6 @@ those places is unusable. `models/usability.py` finds the places.
 """
 
 import io
-import zipfile
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,27 +18,27 @@ _BLOCK = 1 << 14
 
 @dataclass(frozen=True, eq=False)
 class Usability:
-    """A property of one model. It holds nothing of any person."""
+    """A property of one model. It holds nothing of any person. With no places, it finds every face usable."""
 
     places: np.ndarray  # (k, d) unit vectors
     cuts: np.ndarray  # (k,): a vector whose cosine with a place is above its cut is unusable
-    kinds: tuple[str, ...]  # what the crops at each place look like
+    faults: tuple[str, ...]  # what is wrong with the crops at each place, such as "too dark"
 
     def reasons(self, features: np.ndarray) -> dict[int, str]:
         """For each unusable row of the (N, d) `features`, why. They are read a block at a time."""
         found: dict[int, str] = {}
-        if not self.kinds:
+        if not self.faults:
             return found
         for start in range(0, len(features), _BLOCK):
             excess = unit(features[start : start + _BLOCK]) @ self.places.T - self.cuts
             for row in np.flatnonzero(excess.max(axis=1) > 0).tolist():
-                found[start + row] = f"the model cannot read it: it looks {self.kinds[excess[row].argmax()]}"
+                found[start + row] = f"the model cannot read the face (perhaps {self.faults[excess[row].argmax()]})"
         return found
 
     def to_bytes(self) -> bytes:
         """An `.npz` file."""
         file = io.BytesIO()
-        np.savez(file, version=_VERSION, places=self.places, cuts=self.cuts, kinds=np.array(self.kinds, str))
+        np.savez(file, version=_VERSION, places=self.places, cuts=self.cuts, faults=np.array(self.faults, str))
         return file.getvalue()
 
     @classmethod
@@ -47,10 +46,9 @@ class Usability:
         """`source` names the bytes in an error."""
         try:
             with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
-                if arrays["version"] != _VERSION:
-                    raise UserError(
-                        f"{source} has format version {arrays['version']}, which this release cannot read. Upgrade."
-                    )
-                return cls(arrays["places"], arrays["cuts"], tuple(arrays["kinds"].tolist()))
-        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+                version = int(arrays["version"])
+                if version == _VERSION:
+                    return cls(arrays["places"], arrays["cuts"], tuple(arrays["faults"].tolist()))
+        except Exception:  # those of a damaged archive share no narrower class
             raise UserError(f"{source} is damaged. Restore it from a copy, or embed the photos again.") from None
+        raise UserError(f"{source} has format version {version}, which this release cannot read. Upgrade.")

@@ -89,11 +89,19 @@ def read_embeddings(folder: AnyPath, *, labelled: bool = True, identity_column: 
     meta = read_record(folder / "meta.json", newest=3)  # a gallery is an embeddings folder too
     if (folder / ORDER).is_file() and meta:
         check_order(folder, manifest, map_features(folder / ORDER))
-    return Embeddings(features, manifest, meta.get("model"), _read_usability(folder / USABILITY))
+    return Embeddings(features, manifest, meta.get("model"), _read_usability(folder / USABILITY, features.shape[1]))
 
 
-def _read_usability(file: Path) -> Usability | None:
-    return Usability.from_bytes(file.read_bytes(), file) if file.is_file() else None
+def _read_usability(file: Path, width: int) -> Usability | None:
+    if not file.is_file():
+        return None
+    usability = Usability.from_bytes(file.read_bytes(), file)
+    if usability.faults and usability.places.shape[1] != width:
+        raise UserError(
+            f"{file} is for vectors of {usability.places.shape[1]} numbers, and those in features.npy have {width}. "
+            "If you replaced or projected them, delete that file."
+        )
+    return usability
 
 
 def embed_rows(cropper: Cropper, embedder: Embedder, path: Path | None = None) -> np.ndarray:
