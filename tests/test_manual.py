@@ -201,7 +201,10 @@ def test_the_examples_of_models(examples):
 
 
 def test_the_examples_of_scoring(examples):
+    for photo in Path("photos").glob("*/*.jpg"):  # other shots than the model's
+        photo.write_bytes(images.encode(face(int(photo.parent.name.split()[1]), 50 + int(photo.stem))))
     (example,) = examples("scoring")
+    assert example.result.trained_on == 0
     test, train = ({row["identity"] for row in rows_of(f"held-out/{name}.csv")} for name in ("test", "train"))
     assert (len(test), len(train - test)) == (20, 10)
     assert example.result.pairs == len(rows_of("held-out/pairs.csv"))

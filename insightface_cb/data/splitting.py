@@ -159,6 +159,8 @@ def is_split_of(path: Path, corpus: Manifest) -> bool:
         return False
     if corpus.root.resolve() == folder.resolve():
         return True
+    if read_record(corpus.root / META, "pack") and (corpus.root / "manifest.csv").is_file():
+        corpus = read_manifest(corpus.root / "manifest.csv")  # what it was packed from
     return any(_shares_rows(corpus, read_manifest(folder / name)) for name in (TEST, TRAIN) if (folder / name).exists())
 
 

@@ -17,6 +17,7 @@ from insightface_cb.specs import (
     ModelSpec,
     RecipeOptions,
     Training,
+    engine_for,
     steps_for,
 )
 from insightface_cb.system.progress import note
@@ -168,9 +169,7 @@ class RunOptions(RecipeOptions):
     def settings(self, base: Settings, also: Collection[str] = ()) -> Settings:
         """`base` as the user changed it, with the engine that will train."""
         settings = base.changed(self.choices, also)
-        wanted = settings.chosen.get("engine")
-        if wanted is None and settings.chosen.get("precision", Training.precision) != Training.precision:
-            wanted = "torch"  # MXNet has no other precision
+        wanted = settings.chosen.get("engine") or engine_for(settings.chosen.get("precision"))
         engine = choose_engine_for_cluster(wanted) if self.slurm else choose_engine(wanted, self.devices)[0]
         return settings.changed({"engine": engine})
 

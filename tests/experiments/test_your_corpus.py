@@ -151,7 +151,8 @@ def test_the_guide_runs_as_written(corpus, onnx_model, cli):
         words = shlex.split(line, comments=True)
         if words[:1] == ["insightface-cb"]:
             answers[words[1]] = cli(*words[1:], *smaller.get(words[1], ()))
-    assert {"audit", "run", "pack", "train", "verify"} <= answers.keys()
+    assert {"split", "audit", "run", "pack", "train", "verify"} <= answers.keys()
+    assert (answers["verify"]["trained_on"], answers["verify"]["not_checked"]) == (0, None)
 
     commands = [shlex.split(line)[1:] for line in answers["run"]["advice"]["commands"][:3]]
     shutil.rmtree("results/your_corpus/model", ignore_errors=True)

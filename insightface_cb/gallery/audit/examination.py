@@ -64,7 +64,9 @@ class Examination:
     duplicates: list[DuplicatePair]
 
 
-def _judge_identity(features: np.ndarray, identity: IdentityRows, scale: Scale) -> tuple[IdentityRows, Judged, np.ndarray]:
+def _judge_identity(
+    features: np.ndarray, identity: IdentityRows, scale: Scale
+) -> tuple[IdentityRows, Judged, np.ndarray]:
     """Its rows, what our method makes of them, and the plain mean of the kept ones."""
     identity, vectors = identity.read(features)
     judged = judge(vectors, scale, identity.confirmed)

@@ -179,13 +179,19 @@ def sample_one(features: np.ndarray, sampling: Sampling, scale: Scale, confirmed
     return _work(sampling, scale)(features, IdentityRows(0, np.arange(len(features)), confirmed=confirmed))
 
 
-def _job(work: Callable[[np.ndarray, IdentityRows], T], features: np.ndarray, identities: list[IdentityRows]) -> list[T]:
+def _job(
+    work: Callable[[np.ndarray, IdentityRows], T], features: np.ndarray, identities: list[IdentityRows]
+) -> list[T]:
     with blas().limit(limits=1, user_api="blas"):  # more threads would round differently, and gain nothing here
         return [work(features, identity) for identity in identities]
 
 
 def map_identities(
-    work: Callable[[np.ndarray, IdentityRows], T], features: np.ndarray, identities: list[IdentityRows], *, heavy: bool = True
+    work: Callable[[np.ndarray, IdentityRows], T],
+    features: np.ndarray,
+    identities: list[IdentityRows],
+    *,
+    heavy: bool = True,
 ) -> Iterator[T]:
     """`work(features, identity)` for each identity, in order. Heavy work compares an identity's photos in pairs."""
     jobs: list[list[IdentityRows]] = [[]]
