@@ -176,7 +176,7 @@ _AGAINST: dict[Origin, str] = {
 
 
 @dataclass(frozen=True)
-class Setting(Option):
+class TrainingSetting(Option):
     """An option of `Training`."""
 
     _: KW_ONLY
@@ -193,8 +193,9 @@ def _network_key(name: str) -> str:
 
 
 NETWORK = OneOf(NETWORKS, _network_key)
-_reading = partial(Setting, origin="reading")
-_addition = partial(Setting, origin="addition")
+_paper = partial(TrainingSetting, origin="paper")
+_reading = partial(TrainingSetting, origin="reading")
+_addition = partial(TrainingSetting, origin="addition")
 
 
 @dataclass(frozen=True)
@@ -204,17 +205,17 @@ class Training:
     A new setting has a `since` above 1, and as its default what trainings did before, so that stored keys hold.
     """
 
-    network: Annotated[str, Setting("the backbone", NETWORK, per_row=True)] = "r34"
-    loss: Annotated[str, Setting("the loss", OneOf(LOSSES))] = "arcface"
+    network: Annotated[str, _paper("the backbone", NETWORK, per_row=True)] = "r34"
+    loss: Annotated[str, _paper("the loss", OneOf(LOSSES))] = "arcface"
     steps: Annotated[int, _reading("the length (default: from `epochs`)", COUNT, per_row=True)] = FULL_STEPS
-    batch_size: Annotated[int, Setting("images in a step, over all devices", Bounds(int, 2))] = PAPER_BATCH
+    batch_size: Annotated[int, _paper("images in a step, over all devices", Bounds(int, 2))] = PAPER_BATCH
     device_batch: Annotated[int, _reading("the most images on a device at once", Bounds(int, 2))] = 128
     seed: Annotated[int, _reading("of the initial weights and the data order", NATURAL, per_row=True)] = 0
-    learning_rate: Annotated[float, Setting("at the start", POSITIVE, "RATE")] = 0.1
-    momentum: Annotated[float, Setting("SGD's momentum", SHARE)] = 0.9
-    weight_decay: Annotated[float, Setting("on every parameter", Bounds(float, 0), "DECAY")] = 5e-4
-    scale: Annotated[float, Setting("s of a margin loss; 16 for the small networks", POSITIVE)] = 64.0
-    margin: Annotated[float, Setting("m of a margin loss; 0.35 for CosFace", Bounds(float, 0, 1.5))] = 0.5
+    learning_rate: Annotated[float, _paper("at the start", POSITIVE, "RATE")] = 0.1
+    momentum: Annotated[float, _paper("SGD's momentum", SHARE)] = 0.9
+    weight_decay: Annotated[float, _paper("on every parameter", Bounds(float, 0), "DECAY")] = 5e-4
+    scale: Annotated[float, _paper("s of a margin loss; 16 for the small networks", POSITIVE)] = 64.0
+    margin: Annotated[float, _paper("m of a margin loss; 0.35 for CosFace", Bounds(float, 0, 1.5))] = 0.5
     margin_warmup: Annotated[float, _addition("grow the margin over this share of the steps", SHARE, "SHARE")] = 0.0
     sample_rate: Annotated[
         float, _addition("Partial FC: the share of the class centres that a step sees", RATE, "SHARE")
@@ -232,7 +233,7 @@ class Training:
         str, _addition("sample every image, or every identity, equally often", OneOf(("image", "identity")), since=2)
     ] = "image"
     engine: Annotated[
-        str, Setting("the framework (default: MXNet wherever it can drive the devices)", OneOf(ENGINES), since=2)
+        str, _paper("the framework (default: MXNet wherever it can drive the devices)", OneOf(ENGINES), since=2)
     ] = "mxnet"
     precision: Annotated[
         str, _reading("of the backbone; the others need PyTorch", OneOf(("fp32", "bf16", "fp16")), since=2)
@@ -292,7 +293,7 @@ class Training:
     def differences(self) -> dict[str, str]:
         """By setting, a line on how it differs from the paper. Those that a recipe sets for each row are left out."""
         lines = {}
-        for name, setting in SETTINGS.items():
+        for name, setting in TRAINING_SETTINGS.items():
             value = getattr(self, name)
             default = getattr(Training, name)
             if setting.per_row or value == default or (name == "loss" and value in PAPER_LOSSES):
@@ -302,9 +303,9 @@ class Training:
         return lines
 
 
-SETTINGS = {one.name: one.option for one in fields_of(Training) if isinstance(one.option, Setting)}
+TRAINING_SETTINGS = {one.name: one.option for one in fields_of(Training) if isinstance(one.option, TrainingSetting)}
 # Those that a user may choose for all the rows of a recipe.
-RECIPE_SETTINGS = tuple(name for name, setting in SETTINGS.items() if not setting.per_row)
+RECIPE_SETTINGS = tuple(name for name, setting in TRAINING_SETTINGS.items() if not setting.per_row)
 MARGIN_SETTINGS = ("scale", "margin", "margin_warmup")
 
 
@@ -315,9 +316,9 @@ def engine_for(precision: str | None) -> str | None:
 
 def effective(given: dict[str, Any], default_loss: str) -> dict[str, Any]:
     """The settings that the loss uses, so that trainings which differ only in unused ones share a key."""
-    unknown = given.keys() - SETTINGS.keys()
+    unknown = given.keys() - TRAINING_SETTINGS.keys()
     if unknown:
-        raise UserError(f"There is no training setting {min(unknown)!r}. Choose from {', '.join(SETTINGS)}.")
+        raise UserError(f"There is no training setting {min(unknown)!r}. Choose from {', '.join(TRAINING_SETTINGS)}.")
     loss = LOSSES.get(given.get("loss", default_loss))
     if loss and loss.margin is None:
         return {name: value for name, value in given.items() if name not in MARGIN_SETTINGS}
@@ -335,7 +336,7 @@ def key_of(spec: Training | Subset) -> dict[str, Any]:
     """
     values = asdict(spec)
     for item in fields(spec):
-        since = SETTINGS[item.name].since if isinstance(spec, Training) else item.metadata.get("since", 1)
+        since = TRAINING_SETTINGS[item.name].since if isinstance(spec, Training) else item.metadata.get("since", 1)
         if since > 1 and values[item.name] == item.default:
             del values[item.name]
     return values
