@@ -307,3 +307,9 @@ def test_help_has_an_example_that_parses():
 def test_im2rec_balanced_is_pack(crops):
     script = [sys.executable, ROOT / "tools/im2rec_balanced.py", crops, "out", "--breadth=3", "--depth=4"]
     assert "3 identities, 12 images" in subprocess.check_output(script, text=True)
+
+
+def test_the_manual_names_every_flag():
+    manual = "".join(page.read_text() for page in PAGES if page.name != "CHANGELOG.md")
+    options = [one for command in COMMANDS for one in command.options + command.bundled if not one.positional]
+    assert {flag for one in options for flag in one.flags} - set(re.findall(r"--[\w-]+", manual)) == set()
