@@ -14,7 +14,7 @@ import numpy as np
 
 from insightface_cb.errors import UserError, option
 from insightface_cb.gallery.methods.robust import judge
-from insightface_cb.gallery.methods.sampling import Sampling, sample_one
+from insightface_cb.gallery.methods.sampling import Sampled, Sampling, sample_one
 from insightface_cb.gallery.scale import Scale, canonical_order
 from insightface_cb.gallery.search import half_squares, nearest
 from insightface_cb.gallery.strangers import FEW_PEOPLE, USUAL, Strangers, fit_to_others, fit_to_own_people
@@ -181,6 +181,20 @@ def estimate_threshold(gallery: SampledGallery, fpir: float) -> float:
     return threshold if cautious is None else max(threshold, cautious)
 
 
+def _distance(gallery: SampledGallery, photo: np.ndarray, rest: Sampled) -> float:
+    """From a photo to the `rest` of its person. Under our method, as if that had one more photo, as it really has."""
+    if rest.contested:
+        return np.inf
+    if not gallery.sampling.robust:
+        return float(np.linalg.norm(rest.vectors - photo, axis=1).min())
+    # A photo's product with the mean of n others does not depend on n, but that mean is shorter for a larger n.
+    own = max(gallery.scale.strangers + gallery.scale.own * (1 - gallery.scale.strangers), 0)
+    count = int(rest.kept.sum())
+    squares = own + (1 - own) / np.array([count, count + 1])
+    cosine = float(rest.vectors[0] @ photo) * math.sqrt(squares[0] / squares[1])
+    return math.sqrt(max(2 - 2 * cosine, 0))
+
+
 def _left_out(gallery: SampledGallery, label: int, count: int) -> Iterator[tuple[np.ndarray, float]]:
     """Up to `count` right photos of a person, each with its distance from that person, sampled without it."""
     source = gallery.photos_of(label)
@@ -192,8 +206,7 @@ def _left_out(gallery: SampledGallery, label: int, count: int) -> Iterator[tuple
         others = judged.originals != judged.originals[at]  # its near-copies would find it
         if others.any():
             rest = sample_one(vectors[others], gallery.sampling, gallery.scale, confirmed[others])
-            distance = np.inf if rest.contested else np.linalg.norm(rest.vectors - vectors[at], axis=1).min()
-            yield vectors[at].copy(), distance
+            yield vectors[at].copy(), _distance(gallery, vectors[at], rest)
 
 
 def share_found(gallery: SampledGallery, threshold: float) -> float | None:
