@@ -218,7 +218,7 @@ def _sections(findings: Findings, source: Manifest) -> list[Section]:
         ),
         Section(
             "Photos that the model cannot read",
-            "To the model such photos are all alike, so one that you keep in a gallery may lend its name to strangers.",
+            "To the model such photos are all alike. You can keep one in kept.csv, but a gallery does not enrol it.",
             len(findings.unusable) if findings.checked_faces else None,
             list(map(cards.unusable, list(findings.unusable)[:_MOST_UNUSABLE])),
         ),
