@@ -76,30 +76,30 @@ def test_commands_parse_and_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
-def test_the_gallery_page_runs_as_written(own_crops, trained, cli):
-    shutil.copytree(trained, "model")
+def test_the_gallery_page_runs_as_written(own_crops, cli):
+    shutil.copytree(ROOT / "tests/release/v2/tuned", "model")  # trained long enough to name somebody
     for name in ("photos", "probes"):
         shutil.copytree(own_crops, name)
     shutil.copytree(own_crops / "Person_A", "newcomers/Ada")
-    features, names = clustered_people(np.random.default_rng(0), people=60, each=10)
-    keep = np.arange(600) % 10 < np.where(np.arange(600) < 100, 10, 9)
-    Path("vectors").mkdir()
-    np.save("vectors/features.npy", features[keep])
-    Path("vectors/manifest.csv").write_text(
-        "".join(f"{name},{row}.jpg\n" for row, name in enumerate(np.array(names)[keep]))
-    )
     Path("decisions.csv").write_text("action,identity,path,to\nmerge,Person_B,,Person_C\n")
-    for arguments in commands(ROOT / "docs/gallery.md"):
-        assert cli.text(*arguments)
+    results = {" ".join(arguments[:2]): cli(*arguments) for arguments in commands(ROOT / "docs/gallery.md")}
+    assert [results[f"gallery {step}"]["identities"] for step in ("build", "add", "remove")] == [12, 13, 12]
+    named = [answer for answer in results["gallery identify"] if answer["identity"]]
+    assert len(results["gallery identify"]) == 114
+    assert named
+    assert all(answer["path"].startswith(answer["identity"]) for answer in named)
+    people = {folder.name for folder in own_crops.iterdir()}
+    assert {row["identity"] for row in rows_of("gallery-faiss/identities.csv")} == people - {"Person_B"}
 
 
 @pytest.fixture(scope="module")
 def many_people(tmp_path_factory):
+    """Nobody whom `trained` has seen."""
     folder = tmp_path_factory.mktemp("people")
     for person in range(30):
         (folder / f"person {person}").mkdir()
         for shot in range(6 if person < 10 else 3):
-            (folder / f"person {person}/{shot}.jpg").write_bytes(images.encode(face(person, shot)))
+            (folder / f"person {person}/{shot}.jpg").write_bytes(images.encode(face(50 + person, shot)))
     return folder
 
 
