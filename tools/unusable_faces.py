@@ -43,14 +43,18 @@ class Rates:
 
 
 def trials(clean: np.ndarray, degraded: np.ndarray, usability: Usability, count: int) -> Rates:
-    """Means over `count` galleries. `clean` is (people, photos, d), and `degraded` has one vector a person."""
+    """Means over `count` galleries, of which every fourth is also built without the check.
+
+    `clean` is (people, photos, d), and `degraded` has one vector a person.
+    """
     rng = np.random.default_rng(0)
     identities = np.concatenate([np.arange(_CLEAN_PEOPLE).repeat(_PHOTOS), _CLEAN_PEOPLE + np.arange(_DEGRADED_PEOPLE)])
     without, checked = [], []
-    for _ in range(count):
+    for trial in range(count):
         enrolled, strangers = np.split(rng.permutation(degraded), [_DEGRADED_PEOPLE])
         features = np.concatenate([*rng.permutation(clean)[:_CLEAN_PEOPLE], enrolled])
-        without.append(_named(features, identities, strangers))
+        if trial % 4 == 0:
+            without.append(_named(features, identities, strangers))
         rows = usable(usability, features)
         checked.append(_named(features[rows], identities[rows], strangers) & usable(usability, strangers))
     return Rates(1 - usable(usability, degraded).mean(), float(np.mean(without)), float(np.mean(checked)))
@@ -73,8 +77,9 @@ def main() -> None:
     parser.add_argument("embeddings", help="of the crops, by this model")
     parser.add_argument("crops", type=Path, help="where the embeddings' paths start")
     parser.add_argument("--also", nargs="+", default=[], help="more embeddings whose unusable share to give")
-    parser.add_argument("--strangers", type=int, default=400)
-    parser.add_argument("--galleries", type=int, default=20)
+    parser.add_argument("--strangers", type=int, default=300)
+    parser.add_argument("--galleries", type=int, default=12)
+    parser.add_argument("--kinds", nargs="+", help="functions of tools/degradations.py (default: all)")
     parser.add_argument("--half", type=int, choices=(0, 1), default=1)
     args = parser.parse_args()
     embedder, embeddings = open_model(args.model), read_embeddings(args.embeddings)
@@ -91,6 +96,8 @@ def main() -> None:
     for title, kinds in (("Used in the design", IN_DESIGN), ("Set aside", SET_ASIDE)):
         print(f"\n| {title} | Strengths | Unusable, % | Named without the check, % | Named, % |\n|---|---|---|---|---|")
         for kind, strengths in kinds.items():
+            if args.kinds and kind.__name__ not in args.kinds:
+                continue
             rates = [
                 trials(clean, embedder(degrade(faces, kind, each)), usability, args.galleries) for each in strengths
             ]
