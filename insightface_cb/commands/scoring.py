@@ -230,7 +230,7 @@ def ijbc(
     from insightface_cb.evaluation.leakage import Leakage
     from insightface_cb.faces.detection import detect
     from insightface_cb.models.embedder import as_embedder
-    from insightface_cb.models.trained_rows import history_of
+    from insightface_cb.models.row_records import history_of
     from insightface_cb.pipeline.store import Store
 
     test_set = Ijbc(as_path(folder))
@@ -272,7 +272,7 @@ def megaface(
     from insightface_cb.evaluation.megaface import MegaFace
     from insightface_cb.faces.detection import detect
     from insightface_cb.models.embedder import as_embedder
-    from insightface_cb.models.trained_rows import history_of
+    from insightface_cb.models.row_records import history_of
     from insightface_cb.pipeline.store import Store
 
     test_set = MegaFace(as_path(folder), cleaned=cleaned)

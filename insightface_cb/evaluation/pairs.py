@@ -26,7 +26,7 @@ from insightface_cb.metrics.intervals import clustered
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.metrics.verification import TenFold, check_pairs, ten_fold
 from insightface_cb.models.embeddings import Embedder, Embeddings, read_embeddings
-from insightface_cb.models.trained_rows import history_of, read_trained_rows
+from insightface_cb.models.row_records import history_of, read_trained_rows
 from insightface_cb.system.files import atomic_file, digest, digest_files, locked
 from insightface_cb.system.hardware import cores
 from insightface_cb.system.progress import Progress

@@ -14,8 +14,7 @@ from insightface_cb.errors import UserError
 from insightface_cb.faces.detection import Detector
 from insightface_cb.metrics.usability import Usability
 from insightface_cb.metrics.vectors import check_features
-from insightface_cb.models.row_order import ORDER, check_order, write_order
-from insightface_cb.models.trained_rows import write_trained_rows
+from insightface_cb.models.row_records import ORDER, check_order, write_order, write_trained_rows
 from insightface_cb.models.usability import measure_usability
 from insightface_cb.specs import CROP
 from insightface_cb.system.digests import digest_file
