@@ -37,6 +37,7 @@ def loaded_by(*arguments):
         ("list", 0),
         ("pack absent out", 1),
         ("run absent", 1),
+        ("train absent out", 1),
         ("pack a b --seed x", 2),
     ],
 )

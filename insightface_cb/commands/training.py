@@ -115,7 +115,6 @@ def _train(
     distributed: Annotated[bool, Option("one of several workers, started by srun or torchrun", SWITCH)] = False,
 ) -> Answer:
     from insightface_cb.training.process_group import ProcessGroup, read_ranks, started_among_others
-    from insightface_cb.training.supervisor import overlap_remark
 
     if started_among_others() and not distributed:
         raise UserError("This is one of several workers. Add --distributed to train together, or start just one.")
@@ -124,6 +123,9 @@ def _train(
         call.prints = group.leads
         call.leave = group.leave
     trained = call(group=group)
+
+    from insightface_cb.training.supervisor import overlap_remark  # only now, so that a refusal is quick
+
     value = {
         "steps": trained.steps,
         "loss": trained.loss,
