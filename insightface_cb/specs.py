@@ -229,6 +229,10 @@ class Training:
             against="the paper's rule, with our window of steps",
         ),
     ] = 0
+    schedule: Annotated[
+        str, _addition("lower the rate in three steps, or along a cosine to 0", OneOf(("steps", "cosine")), since=2)
+    ] = "steps"
+    warmup: Annotated[float, _addition("raise the rate over this share of the steps", SHARE, "SHARE", since=2)] = 0.0
     sampler: Annotated[
         str, _addition("sample every image, or every identity, equally often", OneOf(("image", "identity")), since=2)
     ] = "image"
@@ -253,6 +257,8 @@ class Training:
         needed = engine_for(self.precision)
         if needed not in (None, self.engine):
             raise UserError(f"MXNet trains in fp32 only. For {self.precision}, add {option('engine', needed)}.")
+        if self.plateau and self.schedule == "cosine":
+            raise UserError(f"Give {option('plateau')} or {option('schedule', 'cosine')}, not both.")
         if self.frozen_statistics and not self.init:
             raise UserError(
                 f"{option('batch_norm', 'frozen')} keeps a model's statistics, so it needs {option('init')}."

@@ -6,8 +6,9 @@ from engine_helpers import batches_of
 from hypothesis import given
 from hypothesis import strategies as st
 
+from insightface_cb.errors import UserError
 from insightface_cb.formats import images
-from insightface_cb.specs import Training, steps_for
+from insightface_cb.specs import Training, key_of, steps_for
 from insightface_cb.training import schedule
 from insightface_cb.training.batches import IdentitySampler, sample_centres
 
@@ -58,3 +59,15 @@ def test_the_schedules():
     rates = [schedule.learning_rate(Training(plateau=2), step, losses) for step in (5, 6, 8, 10)]
     assert rates == pytest.approx([0.1, 0.01, 0.01, 0.001])
     assert [schedule.margin(Training(steps=100, margin_warmup=0.2), step) for step in (0, 10, 50)] == [0, 0.25, 0.5]
+
+
+def test_the_cosine_and_the_warm_up():
+    cosine = Training(steps=6, learning_rate=4, schedule="cosine")
+    assert [schedule.learning_rate(cosine, step, []) for step in (0, 2, 3, 4)] == pytest.approx([4, 3, 2, 1])
+    warmed = Training(steps=8, learning_rate=4, warmup=0.5, plateau=8)
+    assert list(schedule.learning_rates(warmed, 0, [])) == [1, 2, 3, 4, 4, 4, 4, 4]
+    assert list(schedule.learning_rates(warmed, 2, [9, 9])) == [3, 4, 4, 4, 4, 4]
+    assert warmed.differences()["warmup"] == "warmup 0.5 (not in the paper)"
+    assert not {"schedule", "warmup"} & key_of(Training()).keys()
+    with pytest.raises(UserError, match="not both"):
+        Training(plateau=5, schedule="cosine")
