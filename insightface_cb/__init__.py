@@ -5,6 +5,7 @@ The library's names are imported when they are first used, so that importing the
 
 # ruff: noqa: F401
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from insightface_cb.version import __version__
@@ -36,6 +37,9 @@ if TYPE_CHECKING:
     from insightface_cb.gallery import Gallery
     from insightface_cb.models.embedder import open_model
     from insightface_cb.specs import Balanced, ModelSpec, RandomImages
+
+# onnxruntime's wheels report to Microsoft, unless this is set before they load.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _NAMES = {
     "commands.audit": ("audit",),

@@ -4,6 +4,7 @@ import datetime
 import ipaddress
 import os
 import socket
+from functools import cache
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, distributed
 
 from insightface_cb.errors import UserError, option
 from insightface_cb.system.devices import CPU, gpu_number
+from insightface_cb.system.progress import note
 from insightface_cb.training.process_group import ProcessGroup
 
 _PATIENCE = datetime.timedelta(hours=1)  # compiling may take minutes, and the group's own watch notices a dead worker
@@ -30,6 +32,21 @@ def open_device(name: str) -> torch.device:
         ) from None
     torch.backends.cudnn.benchmark = True
     return device
+
+
+@cache
+def can_compile(device: torch.device) -> bool:
+    """Whether a small function compiles and runs. Triton needs a C compiler and `Python.h`, and refuses a 1080 Ti."""
+    try:
+        torch.compile(lambda x: x.sin() + 1, dynamic=False)(torch.ones(8, device=device)).sum().item()
+    except Exception as error:  # the compilers' errors share no narrower class
+        reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        note(
+            f"PyTorch cannot compile here ({reason}), so it trains eagerly, which may be slower. Compiling needs a C "
+            "compiler, Python.h (`apt install gcc python3-dev`) and a GPU of compute capability 7.0 or later."
+        )
+        return False
+    return True
 
 
 class Uploader:
