@@ -2,7 +2,7 @@
 
 - A network's arrays have the names of its architecture. `centres` holds the class centres.
 - `momentum:NAME` is the last change to NAME, learning rate included, as MXNet keeps it.
-- BatchNorm's running statistics have a row for each micro-batch, whichever device takes it.
+- BatchNorm's running statistics have a row for each micro-batch, whichever device takes it. So have AdaFace's.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,11 @@ Weights = dict[str, np.ndarray]  # a network's arrays, as a saved model has them
 State = dict[str, np.ndarray]
 
 CENTRES = "centres"
+# AdaFace's running means of 1, of the embeddings' mean norm, and of the norms' STD. They start at 0, and dividing by
+# the first makes up for that, so that they hold from a short training's first step.
+NORMS = "embedding_norms_running_mean"
+NORMS_RATE = 0.01  # the weight of a new micro-batch
+ADAFACE_H = 0.333
 _INITIAL_WEIGHTS = 100  # a stream of the seed that the batches do not use
 
 
@@ -46,6 +51,8 @@ def starting_from(training: Training, weights: Weights, centres: np.ndarray) -> 
     count = len(training.micro_batch_sizes)
     state = {name: np.tile(array, (count, 1)) if is_statistic(name) else array for name, array in weights.items()}
     state[CENTRES] = centres
+    if training.loss == "adaface":
+        state[NORMS] = np.zeros((count, 3), np.float32)
     for name in [*architecture(training.network).learned, CENTRES]:
         state[momentum_of(name)] = np.zeros(state[name].shape, np.float32)
     return state

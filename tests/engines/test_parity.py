@@ -44,6 +44,7 @@ CASES = {
         for loss in LOSSES
     },
     "uneven micro-batches": replace(TINY, device_batch=3),
+    "AdaFace in micro-batches": replace(TINY, loss="adaface", device_batch=3),
     "Partial FC": replace(TINY, batch_size=4, device_batch=2, sample_rate=0.3),
 }
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from insightface_cb.engines.mxnet import kvstore
 from insightface_cb.engines.mxnet.framework import array_on, contexts, mxnet
-from insightface_cb.engines.mxnet.losses import CrossEntropy
+from insightface_cb.engines.mxnet.losses import CrossEntropy, image_quality
 from insightface_cb.engines.mxnet.networks import Backbone, Forms
 from insightface_cb.specs import Training
 from insightface_cb.training.architectures import architecture
@@ -16,7 +16,7 @@ from insightface_cb.training.batches import Batch, MicroBatch
 from insightface_cb.training.engine import DeviceFull
 from insightface_cb.training.layers import is_statistic
 from insightface_cb.training.process_group import ProcessGroup
-from insightface_cb.training.state import CENTRES, State, momentum_of
+from insightface_cb.training.state import CENTRES, NORMS, State, momentum_of
 
 nd = mxnet.nd
 
@@ -58,10 +58,13 @@ class Head:
         for device, rows in enumerate(self._chosen):
             nd.take(self.centres[device], rows, out=self.seen[device])
 
-    def loss(self, device: int, embeddings: Any, labels: Any, margin: float) -> Any:
+    def loss(self, device: int, embeddings: Any, labels: Any, margin: float, norms: Any = None) -> Any:
+        """`norms` are AdaFace's running statistics."""
         inputs = [embeddings, self.seen[device], labels]
         if self._loss.with_margin:
             inputs.append(nd.full(labels.shape, margin, labels.context, labels.dtype))
+        if norms is not None:
+            inputs.append(image_quality(embeddings, norms))
         return self._loss(*inputs)
 
     def update(self, device: int, gradient: Any, rate: float) -> None:
@@ -121,6 +124,7 @@ class Learner:
         self.head = Head(training, state[CENTRES], state[momentum_of(CENTRES)], self.contexts)
         # For each running statistic, an array for each micro-batch, on the device that takes it.
         self.statistics = {name: self._spread(state[name]) for name in filter(is_statistic, described.shapes)}
+        self._norms = self._spread(state[NORMS]) if NORMS in state else []
         self._kvstore = kvstore.create(group, len(devices))
         self._registered = False
         self._losses: list[list[Any]] = []
@@ -155,9 +159,10 @@ class Learner:
         if micro_batch.keep.size:
             inputs.append(_upload(micro_batch.keep, context, self.dtype))
         labels = _upload(micro_batch.labels, context, self.dtype)
+        norms = self._norms[index] if self._norms else None
         with self._statistics_of(index):
             with mxnet.autograd.record():
-                losses = self.head.loss(device, self.network(*inputs), labels, margin)
+                losses = self.head.loss(device, self.network(*inputs), labels, margin, norms)
             losses.backward()
         return losses.sum(), [self.head.seen[device].grad, *(parameter.grad(context) for parameter in self.learned)]
 
@@ -215,4 +220,6 @@ class Learner:
         state |= {momentum_of(name): copies[0].asnumpy() for name, copies in self.momentum.items()}
         state[CENTRES] = self.head.centres[0].asnumpy()
         state[momentum_of(CENTRES)] = self.head.momentum[0].asnumpy()
+        if self._norms:
+            state[NORMS] = np.stack([row.asnumpy() for row in self._norms])
         return state

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, distributed
 
 from insightface_cb.engines.torch.devices import Uploader, join_group, open_device
-from insightface_cb.engines.torch.losses import summed_loss
+from insightface_cb.engines.torch.losses import image_quality, summed_loss
 from insightface_cb.engines.torch.networks import embed
 from insightface_cb.engines.torch.optimiser import LOSS_SCALE, LossScale, Parameters
 from insightface_cb.specs import Training
@@ -17,7 +17,7 @@ from insightface_cb.training.batches import Batch, centres_per_step
 from insightface_cb.training.engine import DeviceFull
 from insightface_cb.training.layers import NORM_MOMENTUM, is_statistic
 from insightface_cb.training.process_group import ProcessGroup
-from insightface_cb.training.state import CENTRES, State, momentum_of
+from insightface_cb.training.state import CENTRES, NORMS, State, momentum_of
 
 _REDUCED = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -97,6 +97,7 @@ class Learner:
             self._fixed |= {name: tensor(name)[0] for name in filter(is_statistic, shapes)}
         self._statistic_widths = {name: shape[0] for name, shape in shapes.items() if is_statistic(name)}
         self._statistics = torch.cat([tensor(name) for name in self._statistic_widths], dim=1)
+        self._norms = tensor(NORMS) if NORMS in state else None
 
     def _differentiate(self, batch: Batch, margin: float) -> None:
         """Leave the gradient of the batch's mean loss in the parameters."""
@@ -111,7 +112,8 @@ class Learner:
             keep = self._upload(micro_batch.keep)
             labels = self._upload(micro_batch.labels.astype(np.int64))
             embeddings, statistics = self._embed(self.architecture, weights, images, keep, reduced)
-            loss = self._loss(self.training, embeddings, centres, labels, margins)
+            quality = [] if self._norms is None else [image_quality(embeddings, self._norms[index])]
+            loss = self._loss(self.training, embeddings, centres, labels, margins, *quality)
             self.parameters.differentiate(loss * factor, add=index > 0)
             self._statistics[index].lerp_(statistics, 1 - NORM_MOMENTUM)
             losses.append(loss.detach())
@@ -159,6 +161,8 @@ class Learner:
         tensors |= dict(zip(self._statistic_widths, statistics, strict=True))
         if self._all_centres:
             tensors[CENTRES], tensors[momentum_of(CENTRES)] = self._all_centres
+        if self._norms is not None:
+            tensors[NORMS] = self._norms
         state = {name: _array(tensor) for name, tensor in tensors.items()}
         if self._scale:
             state[LOSS_SCALE] = self._scale.state()
