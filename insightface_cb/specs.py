@@ -237,6 +237,14 @@ class Training:
     sampler: Annotated[
         str, _addition("sample every image, or every identity, equally often", OneOf(("image", "identity")), since=2)
     ] = "image"
+    augment: Annotated[
+        str,
+        _addition(
+            "beside the mirror: quality degrades some crops; full also shifts, recolours and erases",
+            OneOf(("none", "quality", "full")),
+            since=2,
+        ),
+    ] = "none"
     engine: Annotated[
         str, _paper("the framework (default: MXNet wherever it can drive the devices)", OneOf(ENGINES), since=2)
     ] = "mxnet"

@@ -1,4 +1,4 @@
-"""What each training step sees: its images, mirrors, dropout masks and class centres.
+"""What each training step sees: its images, mirrors, augmentation, dropout masks and class centres.
 
 All of it is a function of the seed and the step. So a run resumes exactly, and the number of devices changes nothing.
 """
@@ -16,10 +16,11 @@ from insightface_cb.data.reader import ImageReader
 from insightface_cb.specs import CROP, Training
 from insightface_cb.system.buffers import Buffers
 from insightface_cb.system.threads import in_threads
+from insightface_cb.training import augmentation
 
 DROPOUT = 0.4
 _MASKS_AT_ONCE = 16  # so that their random numbers stay in the processor's cache
-_ROUNDS, _MIRROR, _DROPOUT, _CENTRES, _WITHIN_IDENTITY = range(5)  # streams of the seed
+_ROUNDS, _MIRROR, _DROPOUT, _CENTRES, _WITHIN_IDENTITY, _AUGMENTATION = range(6)  # streams of the seed
 
 
 class _Shuffles:
@@ -106,13 +107,14 @@ class Batches:
         size = self.training.batch_size
         return self._sampler.rows(np.arange(step * size, (step + 1) * size))
 
-    def _images(self, rows: np.ndarray, mirrored: np.ndarray) -> np.ndarray:
+    def _images(self, rows: np.ndarray, mirrored: np.ndarray, draws: np.ndarray) -> np.ndarray:
         images = self._buffers.empty(len(rows), 3, CROP, CROP)
         encoded = list(self.reader.read_many(rows))
-        for planes, row, data, mirror in zip(images, rows.tolist(), encoded, mirrored.tolist(), strict=True):
+        for at, (planes, row, data) in enumerate(zip(images, rows.tolist(), encoded, strict=True)):
             pixels = decode_crop(self.reader, row, bytes(data))
-            if mirror:
+            if mirrored[at]:
                 cv2.flip(pixels, 1, pixels)
+            pixels = augmentation.augmented(pixels, self.training.augment, draws[at])
             cv2.split(pixels, (planes[0], planes[1], planes[2]))
         return images
 
@@ -134,11 +136,12 @@ class Batches:
             centres = sample_centres(labels, classes, self.training.sample_rate, self._rng(_CENTRES, step))
             labels = np.searchsorted(centres, labels)
         mirrored = self._rng(_MIRROR, step).random(len(rows)) < 0.5
+        draws = augmentation.draw(self.training.augment, len(rows), self._rng(_AUGMENTATION, step))
         edges = np.cumsum([0, *self.training.micro_batch_sizes]).tolist()
         micro_batches = []
         for micro_batch in self.mine:
             start, stop = edges[micro_batch], edges[micro_batch + 1]
-            images = self._images(rows[start:stop], mirrored[start:stop])
+            images = self._images(rows[start:stop], mirrored[start:stop], draws[start:stop])
             micro_batches.append(MicroBatch(images, labels[start:stop], self._keep(step, start, stop)))
         return Batch(micro_batches, centres)
 
