@@ -216,7 +216,9 @@ class Training:
     momentum: Annotated[float, _paper("SGD's momentum", SHARE)] = 0.9
     weight_decay: Annotated[float, _paper("on every parameter", Bounds(float, 0), "DECAY")] = 5e-4
     scale: Annotated[float, _paper("s of a margin loss; 16 for the small networks", POSITIVE)] = 64.0
-    margin: Annotated[float, _paper("m of a margin loss; 0.35 for CosFace, 0.4 for AdaFace", Bounds(float, 0, 1.5))] = 0.5
+    margin: Annotated[float, _paper("m of a margin loss; 0.35 for CosFace, 0.4 for AdaFace", Bounds(float, 0, 1.5))] = (
+        0.5
+    )
     margin_warmup: Annotated[float, _addition("grow the margin over this share of the steps", SHARE, "SHARE")] = 0.0
     sample_rate: Annotated[
         float, _addition("Partial FC: the share of the class centres that a step sees", RATE, "SHARE")

@@ -41,7 +41,12 @@ def image_quality(embeddings: Tensor, running: Tensor) -> Tensor:
 
 
 # What each loss makes of the true class's cosine. None stands for plain products, with no normalisation.
-MARGINS: dict[str, Callable[..., Tensor] | None] = {"softmax": None, "arcface": _arcface, "cosface": _cosface, "adaface": _adaface}
+MARGINS: dict[str, Callable[..., Tensor] | None] = {
+    "softmax": None,
+    "arcface": _arcface,
+    "cosface": _cosface,
+    "adaface": _adaface,
+}
 
 
 def _unit(vectors: Tensor) -> Tensor:
