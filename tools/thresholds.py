@@ -177,7 +177,9 @@ def main() -> None:
         design = Design(size, args.method, args.photos, args.strangers, args.found)
         rates = trials(people, design, args.galleries // (4 if size > 25 else 1))
         line = f"{size} | {rates.mean_named:.2%} | {rates.high_named:.2%} | {rates.found:.1%} | {rates.refused:.1%}"
-        if args.found:
+        if rates.refused == 1:
+            line = f"{size} | - | - | - | 100%"
+        elif not np.isnan(rates.found_error):
             line += f" | the estimate is off by {rates.found_error:+.1%}, and by {rates.found_error_size:.1%} in size"
         print(line, flush=True)
 

@@ -37,7 +37,7 @@ class Scale:
         count = weights.sum()
         sums = count * self.similarity(vectors @ (weights @ vectors) / count)
         squared_lengths = weights @ sums - weights * (2 * sums - 1)
-        return (sums - weights) / np.sqrt(np.maximum(squared_lengths, np.maximum(count - weights, 1)))
+        return (sums - weights) / np.sqrt(np.maximum(squared_lengths, max(count, 2) - weights))
 
     @property
     def copy(self) -> float:

@@ -51,7 +51,7 @@ def design(data: Input) -> tuple[list[Case], list[Claim]]:
         _fewer_misses(data, key, noise, "robust", other)
         for key, noise in [(0, at_random[0]), (30, at_random[30]), *OTHER_KINDS.items()]
         for other in ("prungen", "unit")
-        if (key, other) != ("two", "unit")  # of two photos, ours is the unit mean
+        if (key, other) != ("two", "unit")  # of two photos, ours is the unit mean unless contested
     ]
     return cases, claims
 
@@ -80,8 +80,8 @@ RECIPE = GalleryRecipe(
         "This experiment is not in the paper, nor are Robust and the unit mean, which is Sgl scaled to length 1.",
         "A wrong label is a gallery slot filled by a non-mate's photo, whose other photos stay among the probes; "
         "non-mates with one photo are left out. Look-alikes are the non-mates' photos that are most like each person.",
-        "A burst adds ten near-copies of one wrong photo to a tenth of the folders; a near-copy is simulated, as the "
-        "photo's vector plus noise. Mixing cuts a tenth of the folders to nine photos, some of which show one "
+        "A burst adds ten near-copies of one wrong photo to a tenth of the identities; a near-copy is simulated, as "
+        "the photo's vector plus noise. Mixing cuts a tenth of the identities to nine photos, some of which show one "
         "non-mate.",
     ],
 )

@@ -3,13 +3,13 @@
 Every limit is relative to the gallery's `Scale`. They were chosen on half of the people of CFP and LFW.
 """
 
+import math
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
 
 from insightface_cb.gallery.scale import Scale
-from insightface_cb.metrics.vectors import unit
 
 # As shares of `Scale.own`:
 _AGREE = 0.6  # two photos this similar start a core
@@ -111,15 +111,16 @@ def _rising(stds: np.ndarray) -> np.ndarray:
 
 def _mean(vectors: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Of length 1, as a row."""
-    total = (weights @ vectors).astype(np.float32)[None]
-    return unit(total) if total.any() else vectors[:1]  # photos may cancel out
+    total = (weights @ vectors).astype(np.float32)
+    length = math.sqrt(total @ total)
+    return total[None] / length if length else vectors[:1]  # photos may cancel out
 
 
-def _weighted_mean(vectors: np.ndarray, fits: np.ndarray, scale: Scale) -> np.ndarray:
-    """Where even the best photo fits poorly, the core may be chance, and the weights level out."""
+def _weighted_mean(vectors: np.ndarray, fits: np.ndarray, members: np.ndarray, scale: Scale) -> np.ndarray:
+    """Of the `members`. Where even the best photo fits poorly, the core may be chance, and the weights level out."""
     above = (fits - scale.cut) / scale.std
-    doubt = _rising(2 - above.max())
-    return _mean(vectors, _rising(above - 0.5) + doubt)
+    doubt = _rising(2 - above[members].max())
+    return _mean(vectors, (_rising(above - 0.5) + doubt) * members)
 
 
 @dataclass(frozen=True)
@@ -206,10 +207,11 @@ def _as_confirmed(vectors: np.ndarray, found: _Groups, confirmed: np.ndarray, sc
 
 def _searched_by(vectors: np.ndarray, found: _Groups, scale: Scale) -> np.ndarray:
     """A contested identity gets a vector for each rival. One between them would be close to none of their photos."""
-    groups = range(found.groups.max() + 1) if found.contested else [0]
-    members = [found.groups == group for group in groups]
-    means = [_weighted_mean(vectors[mine], found.own_fits[mine], scale) for mine in members]
-    if found.contested and len(means) < 2:
+    if not found.contested:
+        return _weighted_mean(vectors, found.own_fits, found.groups == 0, scale)
+    groups = range(found.groups.max() + 1)
+    means = [_weighted_mean(vectors, found.own_fits, found.groups == group, scale) for group in groups]
+    if len(means) < 2:
         means.append(vectors[found.groups == _ALONE])
     return np.concatenate(means)
 
@@ -220,16 +222,17 @@ def judge(vectors: np.ndarray, scale: Scale, confirmed: np.ndarray | None = None
         return Judged(vectors, np.zeros(1, np.int64), np.ones(1, np.float32), np.zeros(1, np.int64))
     originals = _originals(vectors, scale)
     is_copy = originals != np.arange(len(vectors))
-    places = (np.cumsum(~is_copy) - 1)[originals]  # of each photo's original, among the distinct photos
     if confirmed is None:
         confirmed = np.zeros(len(vectors), bool)
     if not originals.any():
         verdicts = np.where(is_copy & ~confirmed, Verdict.COPY, Verdict.FITS)
         return Judged(_mean(vectors, np.ones(len(vectors))), verdicts, np.ones(len(vectors), np.float32), originals)
     distinct = vectors[~is_copy]
+    places = np.flatnonzero(~is_copy).searchsorted(originals)  # of each photo's original, among the distinct ones
     found = _grouped(distinct, scale)
     if confirmed.any():
         found = _as_confirmed(distinct, found, np.bincount(places, confirmed) > 0, scale)
     verdicts = found.verdicts[places]
-    verdicts[is_copy & ~confirmed & (verdicts <= Verdict.UNSURE)] = Verdict.COPY
+    if len(distinct) < len(vectors):
+        verdicts[is_copy & ~confirmed & (verdicts <= Verdict.UNSURE)] = Verdict.COPY
     return Judged(_searched_by(distinct, found, scale), verdicts, found.fits[places], originals, found.contested)
