@@ -313,3 +313,12 @@ def test_the_manual_names_every_flag():
     manual = "".join(page.read_text() for page in PAGES if page.name != "CHANGELOG.md")
     options = [one for command in COMMANDS for one in command.options + command.bundled if not one.positional]
     assert {flag for one in options for flag in one.flags} - set(re.findall(r"--[\w-]+", manual)) == set()
+
+
+def test_the_papers_table_names_code_that_exists():
+    found = re.findall(r"`([\w/]+\.py)`: ((?:`\w+`(?:, )?)+)", (ROOT / "docs/papers.md").read_text())
+    assert len(found) > 30
+    for file, names in found:
+        code = (ROOT / ("tests" if "/test_" in file else "insightface_cb") / file).read_text()
+        for name in re.findall(r"\w+", names):
+            assert re.search(rf"(def|class) {name}\b", code), (file, name)

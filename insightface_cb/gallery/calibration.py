@@ -82,7 +82,8 @@ def on_strangers(database: Database, photos: Photos, fpir: float) -> Calibration
     snapshot = database.snapshot()
     gallery = _sampled(database, snapshot)
     found = distances_of_strangers(gallery, photos.features, photos.labels, fpir)
-    limit = threshold_from(found, fpir) or float(found.distances.min())
+    limit = threshold_from(found, fpir)
+    assert limit is not None  # too few were refused
     database.set_strangers(np.rec.fromarrays([found.distances, found.people], dtype=STRANGER))
     header.strangers_at = header.changed, header.identities
     header.thresholds = {fpir: limit}
