@@ -390,6 +390,8 @@ class RecipeOptions:
     """What a recipe runs on, and how. A recipe reads each as `options.NAME`."""
 
     seeds: Annotated[int | None, Option("trainings for each row (default 1), or gallery splits (5)", COUNT)] = None
+    first_seed: Annotated[int, Option("where those seeds start, to leave out a pilot's", NATURAL)] = 0
+    cost: Annotated[bool, Option("only say what the paper's setting takes here; needs no data", SWITCH)] = False
     dry_run: Annotated[bool, Option("only say what is stored, what is to do, and how long it takes", SWITCH)] = False
     devices: Devices = None
     slurm: Annotated[str | None, Option("send the missing trainings out as a job array", metavar="PARTITION")] = None

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, overload
 
 from insightface_cb.commands.arguments import StoreFolder
 from insightface_cb.commands.parser import PROGRAM, Answer, Call, command
+from insightface_cb.errors import option
 from insightface_cb.options import (
     PATH,
     Option,
@@ -22,7 +23,7 @@ from insightface_cb.system.files import AnyPath, as_path
 from insightface_cb.system.progress import note
 
 if TYPE_CHECKING:
-    from insightface_cb.experiments.recipe import Plan
+    from insightface_cb.experiments.recipe import Plan, Price
     from insightface_cb.experiments.results import Advice, JudgedClaim, Results, Table
 
 _CHOICES = fields_of(RecipeSizes) + tuple(one for one in fields_of(Training) if one.name in RECIPE_SETTINGS)
@@ -34,6 +35,10 @@ class RecipeRun:
 
     folder: Path
     results: "Results"  # as in the folder's results.json
+
+    @property
+    def summary(self) -> list[str]:
+        return self.results["summary"]
 
     @property
     def tables(self) -> list["Table"]:
@@ -73,9 +78,13 @@ def _as_call(recipe: AnyPath, arguments: dict[str, Any]) -> str:
 
 
 @overload
-def run_recipe(recipe: AnyPath, *, dry_run: Literal[False] = False, **options: Any) -> RecipeRun: ...
+def run_recipe(recipe: AnyPath, *, cost: Literal[True], **options: Any) -> "Price": ...
 @overload
-def run_recipe(recipe: AnyPath, *, dry_run: Literal[True], **options: Any) -> "Plan": ...
+def run_recipe(recipe: AnyPath, *, dry_run: Literal[True], cost: Literal[False] = False, **options: Any) -> "Plan": ...
+@overload
+def run_recipe(
+    recipe: AnyPath, *, dry_run: Literal[False] = False, cost: Literal[False] = False, **options: Any
+) -> RecipeRun: ...
 @checked
 def run_recipe(
     recipe: Annotated[AnyPath, Option("a name from `list`, or a folder with a recipe.py")],
@@ -86,9 +95,10 @@ def run_recipe(
     store: StoreFolder = DEFAULT_STORE,
     command: str | None = None,
     **options: Annotated[Any, fields_of(RecipeOptions) + fields_of(ManifestOptions) + _CHOICES],
-) -> "RecipeRun | Plan":
-    """Rerun one table and write it to `out`. Without data, on stand-in faces. A dry run returns its plan.
+) -> "RecipeRun | Plan | Price":
+    """Rerun one table and write it to `out`. Without data, on stand-in faces.
 
+    A dry run returns its plan, and `cost` the price of the paper's setting.
     `command` is what the table names as the way to rerun it. By default, this call.
     """
     folder = recipe_folder(os.fspath(recipe))  # a wrong name need not wait for the imports
@@ -104,6 +114,10 @@ def run_recipe(
     run = RunOptions.of(
         options, Store(as_path(store).resolve()), as_path(out) if out else Path("results") / folder.name
     )
+    if run.cost:
+        if run.corpus or run.datasets or run.benchmarks:
+            note(f"{option('cost')} does not look at your data or the store. {option('dry_run')} alone does.")
+        return loaded.price(run)
     beside = [run.store.root]
     results_folder.check_folder(run.out, [figure.name for figure in loaded.figures], loaded.attached, beside)
     outcome = loaded.run(run, read_paper(folder / "paper.csv"))
@@ -115,8 +129,13 @@ def run_recipe(
 
 
 @command(run_recipe, "run", "rerun one table of a paper, or compare subsets of your corpus", "table4_breadth")
-def _run(call: Call["RecipeRun | Plan"]) -> Answer:
+def _run(call: Call["RecipeRun | Plan | Price"]) -> Answer:
     done = call(command=shlex.join([PROGRAM, *call.typed]))
+
+    from insightface_cb.experiments.recipe import Price
+
+    if isinstance(done, Price):
+        return asdict(done), str(done)
     if isinstance(done, RecipeRun):
         note(f"The table and its figures are in {done.folder}.")
         return done.results, str(done)

@@ -38,6 +38,7 @@ COLUMNS = {
     **{f"fnir_{fpir:g}": Column(f"FPIR {fpir:g}", 4, "lowest", most=1) for fpir in FPIRS},
     "avg": Column("Avg.", best="highest", accuracy=True, most=100),  # over the table's PAIR_SETS
     "gain": Column("U. − L."),
+    "rfw_avg": Column("RFW's groups, on average", tests=RFW, most=100),
     "rfw_std": Column("STD", best="lowest", tests=RFW, most=50),
     "loss": Column("Final loss", of_training=True),
     "ijbc_id": accuracy_on("ijbc", "IJB-C rank 1 (merged)"),

@@ -10,10 +10,10 @@ from insightface_cb.data.longtail import read_counts
 from insightface_cb.data.sampling import sample
 from insightface_cb.data.sources import open_source
 from insightface_cb.evaluation import Scores
-from insightface_cb.experiments.claims import NO_VERDICT_ON_STAND_INS, Claim, judge
+from insightface_cb.experiments.claims import NO_VERDICT_ON_STAND_INS, Claim, check_primary, judge_all
 from insightface_cb.experiments.inputs import Inputs, describe, short_name
 from insightface_cb.experiments.options import RunOptions, Settings
-from insightface_cb.experiments.recipe import Outcome, Plan, Recipe
+from insightface_cb.experiments.recipe import Outcome, Plan, Price, Recipe
 from insightface_cb.experiments.subsets import CBFACE_DEPTH, CORPUS, SHAPED, Tail, resolve, stand_in_for
 from insightface_cb.experiments.tables import Finished, Paper, Row
 from insightface_cb.faces import detection
@@ -77,11 +77,15 @@ class DatasetRecipe(Recipe):
     paper: Settings
     design: Callable[[Settings], tuple[Sequence[Shape], Sequence[Claim]]]
 
+    def price(self, options: RunOptions) -> Price:
+        return Price(needs=[self.needs], notes=["It trains nothing, and only counts images."])
+
     def run(self, options: RunOptions, paper: Paper) -> Outcome | Plan:
         options.refuse("it only counts images", "embeddings", "models")
         inputs = Inputs(options, stand_in=not (options.corpus or options.datasets))
         settings = (self.paper.for_stand_in() if inputs.stand_in else self.paper).changed(options.choices)
         designed, claims = self.design(settings)
+        check_primary(claims)
         known = {row.data for row in designed}
         rows = [*designed, *(Shape(key=n, labels={"Dataset": n}, data=n) for n in options.datasets if n not in known)]
         corpus = None
@@ -98,7 +102,7 @@ class DatasetRecipe(Recipe):
         at_paper_size = not inputs.stand_in and inputs.as_published and not differences
         finished = Finished(rows, scores, paper, sheet=_sheet(inputs, corpus), at_paper_size=at_paper_size)
         withheld = NO_VERDICT_ON_STAND_INS if inputs.stand_in else None
-        verdicts = [judge(claim, finished, repeats="", withheld=withheld) for claim in claims]
+        verdicts = judge_all(claims, finished, repeats="", withheld=lambda _: withheld)
         described = [describe(corpus)] if corpus else []
         described += map(short_name, options.datasets.values())
         return Outcome(finished, inputs.stand_in, ", ".join(described), inputs.notes, differences, verdicts)

@@ -162,6 +162,9 @@ class RunOptions(RecipeOptions):
     def cache(self) -> Path | None:
         return None if self.starts_afresh else self.store.cache
 
+    def seed_range(self, default: int = 1) -> range:
+        return range(self.first_seed, self.first_seed + (self.seeds or default))
+
     def spec_of(self, model: str) -> ModelSpec:
         """One of the `models`, with what the user said of its input."""
         return ModelSpec(model, input_range=self.input_range, channels=self.channels)

@@ -98,7 +98,11 @@ class Sweep(Plot):
             {"x": self.x, "y": finished.title(column), "log": self.log, "series": self._series(finished, column)}
             for column in self.columns
         ]
-        panels += self._published(finished)
+        published = self._published(finished)
+        if published:
+            for panel in panels:
+                panel["title"] = "Ours"
+            panels[1:1] = published  # beside ours of the same column
         if self.mark:
             for panel in panels:
                 panel["x"] = f"{self.x} ({self.mark.lower()} beside each point)"

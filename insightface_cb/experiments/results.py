@@ -35,12 +35,17 @@ class Table(TypedDict):
 
 class JudgedClaim(TypedDict):
     claim: str
+    primary: bool  # fixed in the recipe as one that it stands or falls by
     verdict: str
     difference: float | None  # in the claim's favour when positive
     low: float | None
     high: float | None
+    level: float  # of the interval: 0.95, or more where it is corrected for the number of claims
     digits: int
     covers: str
+    paper_difference: float | None  # the same difference in the paper's table
+    against_paper: str  # "compatible", "smaller" or "larger"; empty where either side or the verdict is lacking
+    seeds_needed: int | None  # for the paper's difference; 0 if no number would do, None where we cannot tell
     overlap_not_checked: list[str]  # test sets whose people may have been trained on; `verdict` says so too
 
 
@@ -82,11 +87,13 @@ class _Optional(TypedDict, total=False):
 class Results(_Optional):
     recipe: str
     title: str
+    source: str  # the part of a paper that it reruns, if any
+    summary: list[str]  # the answer, in plain sentences
     stand_in: bool
     data: str
     notes: list[str]
     differences: list[str]  # from the paper's settings
     tables: list[Table]
-    claims: list[JudgedClaim]
+    claims: list[JudgedClaim]  # the primary ones first
     figures: list[Figure]
     provenance: dict[str, str]

@@ -84,9 +84,9 @@ class Finished:
             ours = self.measure(key, "avg")
             theirs = self.measure(baseline or "", "avg")
             return [one - other for one, other in zip(ours, theirs, strict=True)] if ours and theirs else None
-        if column in ("avg", "rfw_std"):
+        if column in ("avg", "rfw_avg", "rfw_std"):
             parts = [self.measure(key, part) for part in (self.present() if column == "avg" else RFW)]
-            combine = intervals.average if column == "avg" else intervals.spread
+            combine = intervals.spread if column == "rfw_std" else intervals.average
             return combine([part for part in parts if part]) if parts and all(parts) else None
         values = [scores.get(column, ()) for scores in self.scores.get(key, [])]
         return [np.stack(values)] if values and all(map(len, values)) else None
@@ -94,6 +94,20 @@ class Finished:
     def value(self, key: str, column: str) -> float | None:
         measure = self.measure(key, column)
         return float(intervals.by_seed(measure).mean()) if measure else None
+
+    def published(self, key: str, column: str) -> float | None:
+        """The paper's number. An average is over the sets that ours is over, unless those are the user's own."""
+        line = self.paper.get(key, {})
+        parts = [column]
+        if column == "rfw_avg":
+            parts = list(RFW)
+        elif column == "fnir" and "fnir" not in line:
+            parts = ["fnir_0.01"]
+        elif column == "avg" and not self.averages_all:
+            parts = [part for part in self.present() if part in self.averaged] or parts
+        if not all(line.get(part) for part in parts):
+            return None
+        return float(np.mean([float(line[part]) for part in parts]))
 
     def _is_partial(self, column: str) -> bool:
         return column in ("avg", "gain") and not self.averages_all

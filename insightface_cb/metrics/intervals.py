@@ -1,4 +1,4 @@
-"""Paired 95% intervals over test items and over trainings.
+"""Paired intervals over test items and over trainings.
 
 A measure is a list of independent strata (test sets), each a matrix of seeds × items, and its value is the sum of the
 strata's means. Two measures on the same items are paired by subtracting them.
@@ -11,6 +11,10 @@ import numpy as np
 from scipy import special
 
 Measure = list[np.ndarray]
+_Term = tuple[float, int]  # a part of an estimate's variance, and its degrees of freedom
+LEVEL = 0.95
+MOST_SEEDS = 1000  # that `seeds_needed` tries
+_POWER = 0.8
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,11 @@ def by_seed(measure: Measure) -> np.ndarray:
 
 def average(measures: Sequence[Measure]) -> Measure:
     return [stratum / len(measures) for measure in measures for stratum in measure]
+
+
+def pooled(measures: Sequence[Measure]) -> Measure:
+    """The mean of measures on the same items. Unlike `average`, it counts each item once."""
+    return [np.mean(strata, axis=0, dtype=np.float64) for strata in zip(*measures, strict=True)]
 
 
 def spread(measures: Sequence[Measure]) -> Measure:
@@ -60,20 +69,29 @@ def _variance_over_items(stratum: np.ndarray) -> float:
     return float(max(variance, 0))
 
 
-def _interval(strata: Measure) -> Interval:
-    """With seeds and items as crossed random effects, and Satterthwaite's degrees of freedom."""
+def _item_terms(strata: Measure) -> list[_Term]:
+    return [(_variance_over_items(stratum), stratum.shape[1] - 1) for stratum in strata if stratum.shape[1] > 1]
+
+
+def _errors(terms: Sequence[_Term], quantile: float) -> float:
+    """The standard error times Student's quantile, with Satterthwaite's degrees of freedom."""
+    total = sum(variance for variance, _ in terms)
+    freedom = total**2 / sum(variance**2 / count for variance, count in terms) if total > 0 else 1
+    return float(special.stdtrit(freedom, quantile) * np.sqrt(total))
+
+
+def _interval(strata: Measure, level: float = LEVEL) -> Interval:
+    """With seeds and items as crossed random effects."""
     per_seed = by_seed(strata)
     estimate = float(per_seed.mean())
-    terms = [(_variance_over_items(stratum), stratum.shape[1] - 1) for stratum in strata if stratum.shape[1] > 1]
+    terms = _item_terms(strata)
     over_items = bool(terms)
     over_seeds = len(per_seed) > 1
     if over_seeds:
         terms.insert(0, (per_seed.var(ddof=1) / len(per_seed), len(per_seed) - 1))
     if not terms:
         return Interval(estimate, None, None, over_items=False, over_seeds=False)
-    total = sum(variance for variance, _ in terms)
-    freedom = total**2 / sum(variance**2 / count for variance, count in terms) if total > 0 else 1
-    half = float(special.stdtrit(freedom, 0.975) * np.sqrt(total))
+    half = _errors(terms, (1 + level) / 2)
     return Interval(estimate, estimate - half, estimate + half, over_items, over_seeds)
 
 
@@ -82,7 +100,30 @@ def of_measure(measure: Measure, most: float) -> Interval:
     return _interval([stratum.astype(np.float64) for stratum in measure]).within(0, most)
 
 
-def paired(first: Measure, second: Measure, most: float = np.inf) -> Interval:
+def _difference(first: Measure, second: Measure) -> Measure:
+    return [one.astype(np.float64) - other for one, other in zip(first, second, strict=True)]
+
+
+def paired(first: Measure, second: Measure, most: float = np.inf, level: float = LEVEL) -> Interval:
     """The interval of first − second, where each is from 0 to `most`."""
-    differences = [one.astype(np.float64) - other for one, other in zip(first, second, strict=True)]
-    return _interval(differences).within(-most, most)
+    return _interval(_difference(first, second), level).within(-most, most)
+
+
+def corrected_level(count: int) -> float:
+    """Bonferroni's: `count` intervals of this level all hold together as often as a single one of `LEVEL`."""
+    return 1 - (1 - LEVEL) / max(count, 1)
+
+
+def seeds_needed(first: Measure, second: Measure, effect: float, level: float = LEVEL) -> int | None:
+    """The fewest seeds that resolve a true difference of `effect` in four runs of five, at the noise of these seeds.
+
+    None if `MOST_SEEDS` would not. More seeds do not lessen the noise of the test items.
+    """
+    strata = _difference(first, second)
+    over_items = _item_terms(strata)
+    of_one_seed = by_seed(strata).var(ddof=1)
+    for seeds in range(2, MOST_SEEDS + 1):
+        terms = [(of_one_seed / seeds, seeds - 1), *over_items]
+        if _errors(terms, (1 + level) / 2) + _errors(terms, _POWER) <= effect:
+            return seeds
+    return None

@@ -42,11 +42,14 @@ def threads_for(task: Task, devices: list[str], side_by_side: int = 1) -> int | 
     return max(1, hardware.cores() // side_by_side)
 
 
-def plan_slots(tasks: Sequence[Task], wanted: str | None) -> list[list[str]]:
-    """The devices of each task that runs at one time.
+def gpu_slots(devices: list[str], trainings: int) -> list[list[str]]:
+    """Separate trainings need no gradient exchange, so each gets one GPU, and more only when GPUs are left over."""
+    each = max(1, len(devices) // trainings) if trainings else 1
+    return [devices[start : start + each] for start in range(0, len(devices) - each + 1, each)]
 
-    Separate trainings need no gradient exchange, so each gets one device, and more only when devices are left over.
-    """
+
+def plan_slots(tasks: Sequence[Task], wanted: str | None) -> list[list[str]]:
+    """The devices of each task that runs at one time."""
     trainings = missing_trainings(tasks)
     devices = devices_for(trainings, wanted)
     if devices[0] == CPU:
@@ -55,8 +58,7 @@ def plan_slots(tasks: Sequence[Task], wanted: str | None) -> list[list[str]]:
         if len(devices) == 1 and all(training.small for training in trainings):
             devices = [CPU] * hardware.cores()
         return [[CPU]] * min(len(devices), len(tasks))
-    each = max(1, len(devices) // len(trainings)) if trainings else 1
-    return [devices[start : start + each] for start in range(0, len(devices) - each + 1, each)]
+    return gpu_slots(devices, len(trainings))
 
 
 def run_here(tasks: Sequence[Task], slots: list[list[str]]) -> None:

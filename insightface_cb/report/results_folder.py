@@ -3,20 +3,27 @@
 import base64
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import jinja2
 
 from insightface_cb.errors import UserError
+from insightface_cb.experiments.recipe import load_recipe
 from insightface_cb.experiments.results import NOT_CHECKED, Results
+from insightface_cb.experiments.summary import summarise
+from insightface_cb.metrics.intervals import LEVEL
+from insightface_cb.pipeline.recipe_files import recipe_folders
 from insightface_cb.report import tables
 from insightface_cb.report.figures import draw
+from insightface_cb.report.latex import as_latex
 from insightface_cb.system import files, outputs
 
 KIND = "results"
 RESULTS = "results.json"
+VERSION = 2  # has the summary, and corrects the claims for their number
 _TABLES = ("table.md", "table.csv", "table.tex", "claims.csv")
 _FIGURE_TYPES = ("png", "pdf")
+_LEADS = ("supported", "contradicted", "provisionally", "not resolved", "no verdict", "not checked")  # stand out
 _SIGNATURE = b'<meta name="generator" content="insightface_cb">'
 
 
@@ -32,7 +39,7 @@ def write_results(
     """`attached` are further files, by their paths in the folder."""
     contents = {
         "table.md": tables.as_markdown(results).encode(),
-        "table.tex": tables.as_latex(results).encode(),
+        "table.tex": as_latex(results).encode(),
         "table.csv": tables.as_csv(results),
         "claims.csv": tables.claims_csv(results),
         **(attached or {}),
@@ -51,16 +58,25 @@ def write_results(
             (folder / name).parent.mkdir(exist_ok=True)
             with files.atomic_file(folder / name) as file:
                 file.write(content)
-        files.write_record(folder / RESULTS, KIND, dict(results))
+        files.write_record(folder / RESULTS, KIND, dict(results), version=VERSION)
         outputs.seal(folder, KIND, names)
 
 
-def _with_caveats(results: Results) -> Results:
-    """Earlier releases said only in a note that overlap was not checked."""
-    if any(NOT_CHECKED in note for note in results["notes"]):
-        for claim in results["claims"]:
-            if "overlap_not_checked" not in claim:
-                claim["verdict"] += f"; {NOT_CHECKED}"
+def _upgraded(record: dict[str, Any]) -> Results:
+    """Version 1 has no summary and no primary claims, and says only in a note that overlap was not checked.
+
+    Its verdicts stay uncorrected, as it does not keep the scores behind them.
+    """
+    unchecked = any(NOT_CHECKED in note for note in record["notes"])
+    for claim in record["claims"]:
+        claim.update(primary=False, level=LEVEL, paper_difference=None, against_paper="", seeds_needed=None)
+        if "overlap_not_checked" not in claim:
+            claim["overlap_not_checked"] = []
+            claim["verdict"] += f"; {NOT_CHECKED}" if unchecked else ""
+    record["source"] = load_recipe(record["recipe"])[1].source if record["recipe"] in recipe_folders() else ""
+    results = cast(Results, record)
+    sizes = [line for line in record["differences"] if line.startswith(("network ", "images "))]
+    results["summary"] = summarise(results, ", ".join(sizes), corrected=False)
     return results
 
 
@@ -68,7 +84,8 @@ def read_results(folders: Sequence[Path]) -> list[Results]:
     paths = sorted(
         {path for folder in folders for pattern in (RESULTS, f"*/{RESULTS}") for path in folder.glob(pattern)}
     )
-    found = [_with_caveats(cast(Results, record)) for path in paths if (record := files.read_record(path, KIND))]
+    records = filter(None, (files.read_record(path, KIND, newest=VERSION) for path in paths))
+    found = [cast(Results, record) if record["version"] == VERSION else _upgraded(record) for record in records]
     if not found:
         raise UserError(
             f"{', '.join(map(str, folders))} holds no finished table. Run a recipe, or name the folder that it wrote."
@@ -82,11 +99,10 @@ def write_page(every: Sequence[Results], path: Path) -> None:
     sections = [
         {
             **results,
-            "heading": tables.heading(results),
             "grids": tables.grids(results),
             "remarks": tables.remarks(results),
             "pictures": [(f["title"], base64.b64encode(draw(f, results)).decode()) for f in results["figures"]],
         }
         for results in every
     ]
-    outputs.write_output(path, template.render(sections=sections).encode(), _SIGNATURE)
+    outputs.write_output(path, template.render(sections=sections, verdicts=_LEADS).encode(), _SIGNATURE)

@@ -1,6 +1,15 @@
 """Figure 4 of the class-balanced paper."""
 
-from insightface_cb.experiments import Claim, Experiment, Layout, Settings, Sweep, Trained, TrainingRecipe
+from insightface_cb.experiments import (
+    CLASS_BALANCED,
+    Claim,
+    Experiment,
+    Layout,
+    Settings,
+    Sweep,
+    Trained,
+    TrainingRecipe,
+)
 from insightface_cb.specs import Balanced
 
 SETS = ["lfw", "calfw", "cplfw"]
@@ -20,8 +29,8 @@ def design(s: Settings) -> tuple[list[Trained], list[Claim]]:
     )
     claims = [
         Claim(f"n = {low} beats n = {high} on LFW", "lfw", str(low), str(high)),
-        Claim(f"n = {low} beats n = {high} on CPLFW", "cplfw", str(low), str(high)),
-        Claim(f"n = {high} beats n = {low} on CALFW", "calfw", str(high), str(low)),
+        Claim(f"n = {low} beats n = {high} on CPLFW", "cplfw", str(low), str(high), primary=True),
+        Claim(f"n = {high} beats n = {low} on CALFW", "calfw", str(high), str(low), primary=True),
         Claim(f"Concatenating makes up for n = {low} on CALFW", "calfw", "both", str(low)),
         Claim(f"Concatenating makes up for n = {high} on CPLFW", "cplfw", "both", str(high)),
     ]
@@ -31,6 +40,7 @@ def design(s: Settings) -> tuple[list[Trained], list[Claim]]:
 RECIPE = TrainingRecipe(
     title="Figure 4: which classes to choose",
     needs="a corpus; LFW, CALFW, CPLFW",
+    source=f"Figure 4 of {CLASS_BALANCED}",
     paper=Settings(networks=("r34",), images=500_000, identities=10_000, n_values=(20, 40, 60, 75, 90, 120)),
     design=design,
     tables=[Layout("Figure 4's points: accuracy (%)", [*SETS, "avg"])],

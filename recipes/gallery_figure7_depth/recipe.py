@@ -1,17 +1,29 @@
 """Figure 7 of the gallery-sampling paper."""
 
-from insightface_cb.experiments import DET, Case, Claim, Curves, GalleryRecipe, Input, Layout, method_cases
+from insightface_cb.experiments import (
+    DET,
+    GALLERY_SAMPLING,
+    Case,
+    Claim,
+    Curves,
+    GalleryRecipe,
+    Input,
+    Layout,
+    method_cases,
+)
 
 METHODS = ("raw", "prunraw", "gen", "prungen")
 
 
 def design(data: Input) -> tuple[list[Case], list[Claim]]:
-    return method_cases(data, METHODS), [data.fewer_misses(method, "raw") for method in METHODS[1:]]
+    claims = [data.fewer_misses(method, "raw", primary=method == "prungen") for method in METHODS[1:]]
+    return method_cases(data, METHODS), claims
 
 
 RECIPE = GalleryRecipe(
     title="Gallery sampling, Figure 7: models of three depths",
     needs="one set's embeddings from several models",
+    source=f"Figure 7 of {GALLERY_SAMPLING}",
     design=design,
     stand_ins=[
         Input(network, f"stand-in through {network}", network, noise=0.05) for network in ("tiny", "tiny2", "tiny3")

@@ -8,6 +8,7 @@ SAMPLINGS = {method: (name, Sampling(method)) for method, name in METHODS.items(
     "unit": ("Unit mean", Sampling("sgl", renormalise=True)),
     "robust": ("Robust", Sampling("robust")),
 }
+PRIMARY = ((5, "prungen", "raw"), (30, "robust", "prungen"))
 OTHER_KINDS = {
     "two": Noise(depth=2),
     "three": Noise("random", 0.15, depth=3),
@@ -32,7 +33,8 @@ def _cases(data: Input, key: object, label: str, noise: Noise, at: dict[str, flo
 
 def _fewer_misses(data: Input, key: object, noise: Noise, better: str, worse: str) -> Claim:
     text = f"{SAMPLINGS[better][0]} misses fewer than {SAMPLINGS[worse][0]} at {noise}"
-    return Claim(data.says(text), "fnir", data.row(f"{key}/{worse}"), data.row(f"{key}/{better}"))
+    higher, lower = data.row(f"{key}/{worse}"), data.row(f"{key}/{better}")
+    return Claim(data.says(text), "fnir", higher, lower, primary=(key, better, worse) in PRIMARY)
 
 
 def design(data: Input) -> tuple[list[Case], list[Claim]]:

@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from insightface_cb.experiments import Case, Claim, GalleryRecipe, Heatmap, Input, Layout, Sweep
+from insightface_cb.experiments import GALLERY_SAMPLING, Case, Claim, GalleryRecipe, Heatmap, Input, Layout, Sweep
 from insightface_cb.gallery import Sampling
 
 BANDWIDTHS, RADII = (0.6, 0.7, 0.8, 0.9, 1.0, 1.1), (0.5, 0.6, 0.7, 0.8, 0.9, 1.0, 1.1, 1.2)
@@ -31,6 +31,7 @@ def design(data: Input) -> tuple[list[Case], list[Claim]]:
             "fnir",
             data.row(key),
             data.row("1.0/0.9/0.7"),
+            primary=name in ("no pruning", "pr = 0.6"),
         )
         for name, key in others.items()
     ]
@@ -39,6 +40,7 @@ def design(data: Input) -> tuple[list[Case], list[Claim]]:
 RECIPE = GalleryRecipe(
     title="Gallery sampling, Table 7: PrunGen's parameters",
     needs="labelled embeddings",
+    source=f"Table 7 of {GALLERY_SAMPLING}",
     design=design,
     held_out=True,
     tables=[Layout("Table 7: the ten best settings", ["fnir_tuning", "fnir", "vectors"], top="fnir_tuning")],

@@ -1,6 +1,16 @@
 """Table 1, Figure 2 and Figure 6 of the class-balanced paper."""
 
-from insightface_cb.experiments import Claim, Curves, DatasetRecipe, Layout, Settings, Shape, Sheet, Tail
+from insightface_cb.experiments import (
+    CLASS_BALANCED,
+    Claim,
+    Curves,
+    DatasetRecipe,
+    Layout,
+    Settings,
+    Shape,
+    Sheet,
+    Tail,
+)
 
 
 def design(s: Settings) -> tuple[list[Shape], list[Claim]]:
@@ -13,8 +23,8 @@ def design(s: Settings) -> tuple[list[Shape], list[Claim]]:
         "cbface": ("BUPT-CBFace", "cbface"),
     }
     claims = [
-        Claim("BUPT-CBFace is more even than CASIA-WebFace", "std", "casia", "cbface"),
-        Claim("BUPT-CBFace has more people than CASIA-WebFace", "identities", "cbface", "casia"),
+        Claim("BUPT-CBFace is more even than CASIA-WebFace", "std", "casia", "cbface", primary=True),
+        Claim("BUPT-CBFace has more people than CASIA-WebFace", "identities", "cbface", "casia", primary=True),
         Claim("MS1M-IBUG has over seven times BUPT-CBFace's images", "images", "ms1m", "cbface", times=7),
     ]
     return [Shape(key=key, labels={"Dataset": label}, data=data) for key, (label, data) in sets.items()], claims
@@ -23,6 +33,7 @@ def design(s: Settings) -> tuple[list[Shape], list[Claim]]:
 RECIPE = DatasetRecipe(
     title="Table 1: the data sets",
     needs="any of a corpus, casia, ms1m, cbface",
+    source=f"Table 1 of {CLASS_BALANCED}",
     paper=Settings(images=500_000, identities=10_000, min_images=90),
     design=design,
     tables=[Layout("Table 1", ["images", "identities", "std"])],

@@ -1,6 +1,7 @@
 """Table 2 and Figure 3 of the class-balanced paper."""
 
 from insightface_cb.experiments import (
+    CLASS_BALANCED,
     LOSSES,
     PAIR_SETS,
     Claim,
@@ -11,6 +12,7 @@ from insightface_cb.experiments import (
     Tail,
     Trained,
     TrainingRecipe,
+    pooled_claim,
 )
 
 
@@ -28,12 +30,14 @@ def design(s: Settings) -> tuple[list[Trained], list[Claim]]:
             claims.append(Claim(f"Uniform beats Long-tail: {network}, {loss_name}", "avg", uniform, tail))
             if loss == "arcface":
                 claims.append(Claim(f"Uniform ends at a lower ArcFace loss: {network}", "loss", tail, uniform))
-    return rows, claims
+    gains = [claim for claim in claims if claim.column == "avg"]
+    return rows, [pooled_claim("Uniform beats Long-tail, averaged over the networks and losses", gains), *claims]
 
 
 RECIPE = TrainingRecipe(
     title="Table 2: a long-tailed against a uniform training set",
     needs="a corpus; LFW, CALFW, CPLFW, CFP, AgeDB",
+    source=f"Table 2 of {CLASS_BALANCED}",
     paper=Settings(networks=("r18", "mobilenetv2"), images=500_000, identities=10_000, min_images=90),
     design=design,
     tables=[Layout("Table 2: accuracy (%)", [*PAIR_SETS, "avg", "gain"], within=["Network", "Loss"])],

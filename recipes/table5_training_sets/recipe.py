@@ -1,6 +1,7 @@
 """Table 5 and Figure 7 of the class-balanced paper."""
 
 from insightface_cb.experiments import (
+    CLASS_BALANCED,
     DATASETS,
     LOSSES,
     PAIR_SETS,
@@ -28,7 +29,7 @@ def design(s: Settings) -> tuple[list[Trained], list[Claim]]:
     ]
     claims = [
         Claim(
-            f"BUPT-CBFace beats {DATASETS[other]} {measure}: {loss_name}", column, f"{loss}/cbface", f"{loss}/{other}"
+            f"BUPT-CBFace beats {DATASETS[other]} {measure}: {loss_name}", column, f"{loss}/cbface", f"{loss}/{other}", primary=(loss, column) == ("arcface", "avg"),
         )
         for loss, loss_name in LOSSES.items()
         for other in ("casia", "ms1m")
@@ -40,6 +41,7 @@ def design(s: Settings) -> tuple[list[Trained], list[Claim]]:
 RECIPE = TrainingRecipe(
     title="Table 5: CASIA-WebFace, MS1M-IBUG and BUPT-CBFace as training sets",
     needs="casia, ms1m, cbface; the five pair sets, IJB-C",
+    source=f"Table 5 of {CLASS_BALANCED}",
     paper=Settings(networks=("r50",)),
     design=design,
     tables=[Layout("Table 5: accuracy (%)", [*PAIR_SETS, "avg", "ijbc_id", "ijbc_ver"], within=["Loss"])],

@@ -1,6 +1,16 @@
 """Table 6 and Figure 8 of the class-balanced paper."""
 
-from insightface_cb.experiments import DATASETS, Claim, Curves, Experiment, Layout, Settings, Trained, TrainingRecipe
+from insightface_cb.experiments import (
+    CLASS_BALANCED,
+    DATASETS,
+    Claim,
+    Curves,
+    Experiment,
+    Layout,
+    Settings,
+    Trained,
+    TrainingRecipe,
+)
 
 MEASURES = {"megaface_id": "identification", "megaface_ver": "verification"}
 
@@ -19,7 +29,7 @@ def design(s: Settings) -> tuple[list[Trained], list[Claim]]:
     if len(networks) > 1:
         pairs.append((f"{networks[-1][1]} beats {networks[0][1]}", rows[-1], rows[1]))
     return rows, [
-        Claim(f"{text} in {measure}", column, higher.key, lower.key)
+        Claim(f"{text} in {measure}", column, higher.key, lower.key, primary=lower is rows[0])
         for text, higher, lower in pairs
         for column, measure in MEASURES.items()
     ]
@@ -28,6 +38,7 @@ def design(s: Settings) -> tuple[list[Trained], list[Claim]]:
 RECIPE = TrainingRecipe(
     title="Table 6: MegaFace challenge 1",
     needs="casia, cbface; MegaFace",
+    source=f"Table 6 of {CLASS_BALANCED}",
     paper=Settings(networks=("r34", "r50", "r100")),
     design=design,
     tables=[Layout("Table 6: FaceScrub probes (%), with {loss}", list(MEASURES))],

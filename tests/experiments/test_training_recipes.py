@@ -126,8 +126,9 @@ def test_the_baseline_guards_every_column_with_the_rows_own_network(crops, cli, 
     sizes = ("--network", "tiny,tiny2", "--images", 12, "--identities", 4, *SMALL)
     results = cli("run", "table3_rfw", "--corpus", crops, "--benchmarks", "bench", *sizes)
     verdicts = [claim["verdict"].partition("; overlap not checked")[0] for claim in results["claims"]]
-    assert verdicts[:5] == [SUPPORTED] * 4 + ["not resolved"]
-    assert verdicts[5:] == [BELOW if column == "rfw_asian" else SUPPORTED for column in RFW] + [BELOW]
+    assert verdicts[:2] == [BELOW] * 2  # pooled over both networks
+    assert verdicts[2:7] == [SUPPORTED] * 4 + ["not resolved"]
+    assert verdicts[7:] == [BELOW if column == "rfw_asian" else SUPPORTED for column in RFW] + [BELOW]
     assert [row["best"] for row in results["tables"][0]["rows"]] == [[], list(RFW), [], list(RFW), [], []]
 
 

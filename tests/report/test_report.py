@@ -7,6 +7,7 @@ import pytest
 from helpers import rows_of
 
 from insightface_cb.experiments.claims import Claim, judge
+from insightface_cb.experiments.summary import summarise
 from insightface_cb.experiments.tables import Finished, Layout, Row
 from insightface_cb.report.results_folder import write_results
 
@@ -42,6 +43,8 @@ def test_names_stay_text_in_every_output(cli):
     results = {
         "recipe": "r",
         "title": "T",
+        "source": "",
+        "summary": [NASTY],
         "stand_in": False,
         "data": NASTY,
         "notes": [NASTY],
@@ -80,6 +83,8 @@ def test_the_best_row_and_the_claims_show_in_every_output(cli):
     claim = judge(Claim("The first beats the second", "lfw", "a", "b"), done, repeats="trainings")
     results = {"recipe": "r", "title": "T", "stand_in": False, "data": "d", "notes": [], "differences": []}
     results |= {"tables": done.tables([Layout("T", ["lfw"])]), "claims": [claim], "figures": [], "provenance": {}}
+    results["source"] = ""
+    results["summary"] = summarise(results)
     write_results(results, Path("results/r"))
     best = f"{done.scores['a'][0]['lfw'].mean():.2f}"
     page = Path(cli("report")["path"]).read_text()
@@ -92,4 +97,4 @@ def test_the_best_row_and_the_claims_show_in_every_output(cli):
     assert float(row["low"]) == pytest.approx(claim["low"], abs=1e-6)
     summary = page.partition("<section")[0]
     assert claim["claim"] in summary
-    assert claim["verdict"] in summary
+    assert claim["verdict"] in summary.lower()

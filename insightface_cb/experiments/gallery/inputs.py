@@ -58,9 +58,9 @@ class Input:
     def says(self, claim: str) -> str:
         return f"{claim}: {self.label}" if self.key else claim
 
-    def fewer_misses(self, better: str, worse: str) -> Claim:
+    def fewer_misses(self, better: str, worse: str, *, primary: bool = False) -> Claim:
         text = f"{METHODS[better]} misses fewer than {METHODS[worse]} at FPIR 0.01"
-        return Claim(self.says(text), "fnir", self.row(worse), self.row(better))
+        return Claim(self.says(text), "fnir", self.row(worse), self.row(better), primary=primary)
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,26 @@
 """A table whose rows are sampled galleries, each over the same seeded splits."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from insightface_cb.data import catalogue
 from insightface_cb.data.contact_sheets import contact_sheet
 from insightface_cb.evaluation import Scores
-from insightface_cb.experiments.claims import NO_VERDICT_ON_STAND_INS, Claim, judge
+from insightface_cb.experiments.claims import (
+    MOST_PRIMARY,
+    NO_VERDICT_ON_STAND_INS,
+    Claim,
+    check_primary,
+    judge_all,
+    pooled_claim,
+)
 from insightface_cb.experiments.gallery.inputs import Input, supply
 from insightface_cb.experiments.gallery.trials import Case, Trials
 from insightface_cb.experiments.options import RunOptions
 from insightface_cb.experiments.plots import Sheet
-from insightface_cb.experiments.recipe import Outcome, Plan, Recipe, Step
+from insightface_cb.experiments.recipe import Outcome, Plan, Price, Recipe, Step
 from insightface_cb.experiments.tables import Finished
 from insightface_cb.experiments.training.work import engine_provenance
 from insightface_cb.faces import detection
@@ -62,7 +69,6 @@ def _notes(every: Sequence[Trials], splits: int, stand_in: bool) -> list[str]:
             notes.append(f"{data.label}: {data.noise:.0%} of the gallery's labels are made wrong.")
     if not stand_in:
         notes += filter(None, map(_mismatch, every))
-        notes.append("A verdict holds for this data and this model.")
     return notes
 
 
@@ -95,18 +101,18 @@ class GalleryRecipe(Recipe):
         """The one to report on comes first."""
         return (1, 0) if self.held_out else (None,)
 
-    def _plan(self, every: Sequence[Trials], splits: int) -> Plan:
+    def _plan(self, every: Sequence[Trials], splits: range) -> Plan:
         steps = [Step(f"embed {trials.supplied.input.label}", trials.supplied.folder.exists()) for trials in every]
         for trials in every:
             for noise in trials.groups:
-                for seed in range(splits):
+                for seed in splits:
                     what = [trials.supplied.input.label, f"split {seed}", *([str(noise)] if noise else [])]
                     stored = all(trials.place(noise, seed, half).exists() for half in self._halves)
                     steps.append(Step(f"sample and search {', '.join(what)}", stored))
         return Plan(steps)
 
-    def _scores(self, every: Sequence[Trials], splits: int) -> dict[str, list[Scores]]:
-        jobs = [(trials, noise, seed) for trials in every for noise in trials.groups for seed in range(splits)]
+    def _scores(self, every: Sequence[Trials], splits: range) -> dict[str, list[Scores]]:
+        jobs = [(trials, noise, seed) for trials in every for noise in trials.groups for seed in splits]
         scores: dict[str, list[Scores]] = {}
         progress = Progress("evaluating", len(jobs), unit="splits")
         for trials, noise, seed in jobs:
@@ -118,22 +124,39 @@ class GalleryRecipe(Recipe):
             progress.advance(1)
         return scores
 
+    def _pooled_over(self, inputs: Sequence[Input]) -> list[Claim]:
+        """Each primary claim of the design, on average over the inputs."""
+
+        def primary(data: Input) -> list[Claim]:
+            return [claim for claim in self.design(data)[1] if claim.primary]
+
+        together = replace(inputs[0], label=f"averaged over the {len(inputs)} inputs")
+        alike = zip(primary(together), *map(primary, inputs), strict=True)
+        return [pooled_claim(named.text, claims) for named, *claims in alike]
+
+    def price(self, options: RunOptions) -> Price:
+        notes = ["It trains nothing. Embedding and searching grow with the data, and are not estimated."]
+        return Price(needs=[self.needs], notes=notes)
+
     def run(self, options: RunOptions, paper: dict[str, dict[str, str]]) -> Outcome | Plan:
         options.refuse("it splits one labelled set into a gallery and probes", "benchmarks", "exclude", "reference")
         supplied, stand_in = supply(options, self.stand_ins)
         min_images = options.choices.get("min_images") or None
-        splits = options.seeds or GALLERY_SPLITS
+        splits = options.seed_range(GALLERY_SPLITS)
         every: list[Trials] = []
         claims: list[Claim] = []
         for one in supplied:
             cases, its_claims = self.design(one.input)
             every.append(Trials(options.store, one, cases, min_images))
+            check_primary(its_claims)
             claims += its_claims
+        if sum(claim.primary for claim in claims) > MOST_PRIMARY:
+            claims = self._pooled_over([one.input for one in supplied]) + [replace(c, primary=False) for c in claims]
         if options.dry_run:
             return self._plan(every, splits)
 
         data = ", ".join(map(_described, every))
-        notes = _notes(every, splits, stand_in)
+        notes = _notes(every, len(splits), stand_in)
         scores = self._scores(every, splits)
         sheet = None
         if any(isinstance(figure, Sheet) for figure in self.figures):
@@ -144,5 +167,14 @@ class GalleryRecipe(Recipe):
         rows = [case for trials in every for case in trials.cases]
         finished = Finished(rows, scores, paper, sheet=sheet, at_paper_size=public and not stand_in)
         withheld = NO_VERDICT_ON_STAND_INS if stand_in else None
-        verdicts = [judge(claim, finished, repeats="splits", withheld=withheld) for claim in claims]
-        return Outcome(finished, stand_in, data, notes, _differences(min_images, splits), verdicts, _provenance(every))
+        return Outcome(
+            finished,
+            stand_in,
+            data,
+            notes,
+            _differences(min_images, len(splits)),
+            judge_all(claims, finished, repeats="splits", withheld=lambda _: withheld),
+            _provenance(every),
+            size=f"{len(splits)} random split{'s' * (len(splits) > 1)} into a gallery and probes",
+            unchecked=[] if stand_in else ["whether the model was trained on these people"],
+        )

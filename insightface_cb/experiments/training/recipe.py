@@ -10,15 +10,17 @@ from insightface_cb.experiments.claims import (
     NO_VERDICT_ON_STAND_INS,
     Baselines,
     Claim,
-    judge,
+    check_primary,
+    judge_all,
 )
 from insightface_cb.experiments.columns import COLUMNS, PAIR_SETS, RFW, Column
 from insightface_cb.experiments.inputs import Inputs, derives_from_ms1m, describe
 from insightface_cb.experiments.options import RunOptions, Settings, recipe_option
-from insightface_cb.experiments.recipe import Outcome, Plan, Recipe
+from insightface_cb.experiments.recipe import Outcome, Plan, Price, Recipe
 from insightface_cb.experiments.subsets import CORPUS, SHAPED
 from insightface_cb.experiments.tables import Finished, Layout, Paper
-from insightface_cb.experiments.training.feasibility import Design, Supply, Trained
+from insightface_cb.experiments.training.cost import price
+from insightface_cb.experiments.training.feasibility import Design, Experiment, Supply, Trained
 from insightface_cb.experiments.training.work import Work
 from insightface_cb.pipeline.steps import Test, stand_in_corpus
 from insightface_cb.specs import LOSSES, MARGIN_SETTINGS, Training
@@ -42,13 +44,20 @@ class TrainingRecipe(Recipe):
     def _columns(self) -> list[str]:
         return [column for table in self.tables for column in table.columns]
 
-    def _paths(self, options: RunOptions) -> dict[str, Path]:
-        """The user's data by role. None at all means the stand-in faces."""
-        experiments = [experiment for row in self.design(self._published)[0] for experiment in row.experiments]
-        roles = list(dict.fromkeys(experiment.role for experiment in experiments))
-        options.refuse("it trains its models on images", "embeddings")
+    @property
+    def _wanted_tests(self) -> list[str]:
+        return list(dict.fromkeys(test for column in self._columns for test in COLUMNS[column].tests))
+
+    def _experiments(self, settings: Settings, options: RunOptions) -> list[Experiment]:
+        experiments = [experiment for row in self.design(settings)[0] for experiment in row.experiments]
         if any(experiment.loss for experiment in experiments):
             options.refuse("it sets the loss of each row", "loss")
+        return experiments
+
+    def _paths(self, options: RunOptions) -> dict[str, Path]:
+        """The user's data by role. None at all means the stand-in faces."""
+        roles = list(dict.fromkeys(experiment.role for experiment in self._experiments(self._published, options)))
+        options.refuse("it trains its models on images", "embeddings")
         if not (options.corpus or options.datasets):
             options.refuse("without your data it runs on stand-in faces, who are nobody", "exclude")
         if roles == [CORPUS]:
@@ -63,7 +72,7 @@ class TrainingRecipe(Recipe):
 
     def _tests(self, inputs: Inputs) -> tuple[list[Test], dict[str, Column]]:
         """The test sets, and the columns that the user's add to the table."""
-        wanted = list(dict.fromkeys(test for column in self._columns for test in COLUMNS[column].tests))
+        wanted = self._wanted_tests
         added = inputs.benchmarks.further_columns(wanted)
         if inputs.stand_in and not inputs.options.benchmarks:
             tests = inputs.benchmarks.stand_ins(wanted)
@@ -89,11 +98,28 @@ class TrainingRecipe(Recipe):
             return [first, *others, Layout("Your test sets: accuracy (%)", list(added))]
         return [replace(first, columns=[*first.columns, *added]), *others]
 
+    def _size(self, settings: Settings, work: Work) -> str:
+        def trained(settings: Settings) -> str:
+            images = f"{settings.images:,} images" if settings.images else "whole data sets"
+            return f"{' and '.join(settings.networks)} on {images}"
+
+        size = f"it trains {trained(settings)}, with {len(work.seeds)} seed{'s' * (len(work.seeds) > 1)} a row"
+        if trained(settings) != trained(self.paper):
+            size += f", where the paper trains {trained(self.paper)}"
+        return size
+
+    def price(self, options: RunOptions) -> Price:
+        settings = options.settings(self._published)
+        experiments = self._experiments(settings, options)
+        differences = settings.size_differences(self._published)
+        return price(experiments, settings, self._wanted_tests, options, differences)
+
     def run(self, options: RunOptions, paper: Paper) -> Outcome | Plan:
         paths = self._paths(options)
         inputs = Inputs(options, stand_in=not paths)
         settings = options.settings(self._published if paths else self._published.for_stand_in())
         rows, claims = self.design(settings)
+        check_primary(claims)
         tests, added = self._tests(inputs)
         roles = dict.fromkeys(experiment.role for row in rows for experiment in row.experiments)
         corpora = {role: inputs.corpus(role, path, tests) for role, path in paths.items()}
@@ -132,15 +158,14 @@ class TrainingRecipe(Recipe):
             notes.append(SHAPED)
         if finished.at_paper_size:
             notes.append("The paper gives no length of training, so the steps and the drops of the rate are ours.")
-        if paths and differences and claims:
-            notes.append("A verdict holds for this data and these settings.")
         return Outcome(
             finished,
             inputs.stand_in,
             ", ".join(dict.fromkeys(map(describe, supply.corpora.values()))),
             notes,
             differences,
-            [judge(claim, finished, repeats="trainings", withheld=withheld(claim)) for claim in claims],
+            judge_all(claims, finished, repeats="trainings", withheld=withheld),
             work.provenance(),
             tables=self._layouts(settings, added),
+            size=self._size(settings, work),
         )

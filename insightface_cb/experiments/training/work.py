@@ -75,7 +75,7 @@ class Work:
 
     @property
     def seeds(self) -> range:
-        return range(self.inputs.options.seeds or 1)
+        return self.inputs.options.seed_range()
 
     def add(self, row: Row, by_seed: Sequence[Sequence[tuple[PackStep, Training]]]) -> None:
         """A row, with the trainings of each seed. It has none if its data is missing."""
@@ -83,7 +83,7 @@ class Work:
         tests = (*self.tests, Test(CLASS_WEIGHTS, "")) if self.centres else tuple(self.tests)
         unchecked = {test for trainings in by_seed for packed, _ in trainings for test in packed.corpus.unchecked}
         self.rows.append(replace(row, unchecked=sorted(unchecked)))
-        for seed, trainings in enumerate(by_seed):
+        for seed, trainings in enumerate(by_seed, self.seeds.start):
             label = f"{_row_label(row)}, seed {seed}" if len(by_seed) > 1 else _row_label(row)
             models = []
             for packed, training in trainings:
