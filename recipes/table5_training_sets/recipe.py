@@ -29,7 +29,11 @@ def design(s: Settings) -> tuple[list[Trained], list[Claim]]:
     ]
     claims = [
         Claim(
-            f"BUPT-CBFace beats {DATASETS[other]} {measure}: {loss_name}", column, f"{loss}/cbface", f"{loss}/{other}", primary=(loss, column) == ("arcface", "avg"),
+            f"BUPT-CBFace beats {DATASETS[other]} {measure}: {loss_name}",
+            column,
+            f"{loss}/cbface",
+            f"{loss}/{other}",
+            primary=(loss, column) == ("arcface", "avg"),
         )
         for loss, loss_name in LOSSES.items()
         for other in ("casia", "ms1m")
