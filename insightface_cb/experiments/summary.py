@@ -113,10 +113,11 @@ def summarise(
     subject = f"This reruns {results['source']}" if results["source"] else "This is an experiment of its own,"
     run = f"{subject} on {results['data']}{f': {size}' if size else ''}."
     found = list(answer) or _on_the_claims(results["claims"], corrected=corrected)
+    lines = [run, *found]
     if results["stand_in"]:
-        lines = [STAND_IN, run, *found]
-    else:
-        lines = [*found, run] if answer else [run, *found]
+        lines.insert(0, STAND_IN)
+    elif answer:
+        lines = [*found, run]
     gaps = [overlap_not_checked(results), *_not_given(results), *unchecked]
     if any(claim["covers"] in ("test items", "none") for claim in results["claims"]):
         gaps.append("how much the result varies between seeds, as there was only one")

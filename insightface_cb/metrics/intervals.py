@@ -80,6 +80,17 @@ def _errors(terms: Sequence[_Term], quantile: float) -> float:
     return float(special.stdtrit(freedom, quantile) * np.sqrt(total))
 
 
+def _half_width(terms: Sequence[_Term], level: float, seeds: int) -> float:
+    """Satterthwaite's is too narrow where a few seeds happen to agree, which matters with two, and far in the tail.
+
+    There each term gets its own quantile, which is Banerjee's interval and errs on the wide side.
+    """
+    quantile = (1 + level) / 2
+    if level > LEVEL or seeds == 2:
+        return float(np.linalg.norm([_errors([term], quantile) for term in terms]))
+    return _errors(terms, quantile)
+
+
 def _interval(strata: Measure, level: float = LEVEL) -> Interval:
     """With seeds and items as crossed random effects."""
     per_seed = by_seed(strata)
@@ -91,7 +102,7 @@ def _interval(strata: Measure, level: float = LEVEL) -> Interval:
         terms.insert(0, (per_seed.var(ddof=1) / len(per_seed), len(per_seed) - 1))
     if not terms:
         return Interval(estimate, None, None, over_items=False, over_seeds=False)
-    half = _errors(terms, (1 + level) / 2)
+    half = _half_width(terms, level, len(per_seed))
     return Interval(estimate, estimate - half, estimate + half, over_items, over_seeds)
 
 
@@ -124,6 +135,6 @@ def seeds_needed(first: Measure, second: Measure, effect: float, level: float = 
     of_one_seed = by_seed(strata).var(ddof=1)
     for seeds in range(2, MOST_SEEDS + 1):
         terms = [(of_one_seed / seeds, seeds - 1), *over_items]
-        if _errors(terms, (1 + level) / 2) + _errors(terms, _POWER) <= effect:
+        if _half_width(terms, level, seeds) + _errors(terms, _POWER) <= effect:
             return seeds
     return None

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from helpers import clustered_people, rows_of, write_bin, write_embeddings
 
+from insightface_cb.experiments.claims import paper_difference
 from insightface_cb.experiments.recipe import load_recipe
-from insightface_cb.experiments.tables import read_paper
+from insightface_cb.experiments.tables import Finished, read_paper
 from insightface_cb.pipeline.recipe_files import recipe_folders
 from insightface_cb.standin import sets
 
@@ -49,6 +50,9 @@ def test_every_recipe_runs_on_stand_ins_and_says_so(name, cli, store, few_stand_
     results = cli("run", name, *QUICK, *options, "--store", store)
     out = Path("results", name)
     assert results["stand_in"]
+    assert "no evidence about the paper" in results["summary"][0]
+    assert [claim["primary"] for claim in results["claims"]][:3].count(True) in (1, 2)
+    assert not any(claim["against_paper"] for claim in results["claims"])
     assert {claim["verdict"] for claim in results["claims"]} == {"no verdict (stand-in)"}
     assert any(
         cell.get("value") is not None or cell.get("status") == "unresolved"
@@ -82,9 +86,10 @@ def test_the_papers_numbers_are_self_consistent_and_each_row_has_them(name):
             assert np.std(
                 [float(v) for k, v in line.items() if k.startswith("rfw_") and k != "rfw_std"]
             ) == pytest.approx(float(line["rfw_std"]), abs=0.011)
+    published = Finished(rows, {}, paper)
     for claim in claims:  # each claim holds in the paper's own table
-        higher, lower = (paper[key].get(claim.column) for key in (claim.higher, claim.lower))
-        assert not (higher and lower) or float(higher) > claim.times * float(lower), claim.text
+        difference = paper_difference(claim, published)
+        assert difference is None or difference > 0, claim.text
 
 
 @pytest.mark.mxnet
@@ -185,7 +190,7 @@ def test_a_gallery_recipe_gives_verdicts_on_given_embeddings(rng, cli):
     write_embeddings(Path("vectors"), *clustered_people(rng, people=150, each=10, width=64))
     results = cli("run", "gallery_label_noise", "--embeddings", "vectors", "--seeds", 3)
     verdicts = {claim["claim"]: claim["verdict"] for claim in results["claims"]}
-    assert verdicts["PrunGen misses fewer than Raw at 30% wrong labels"] == "supported"
+    assert verdicts["PrunGen misses fewer than Raw at 5% wrong labels"] == "supported"
     assert verdicts["PrunGen misses fewer than Sgl at 0% wrong labels"] == "not resolved"
 
 

@@ -222,8 +222,8 @@ def test_a_rerun_spares_a_changed_table(crops, cli, handed):
     assert not handed
 
 
-def test_a_folder_of_release_1_is_rewritten(cli):
-    shutil.copytree(ROOT / "tests/release/v1/results", "results")
+def test_a_folder_of_release_2_is_rewritten(cli):
+    shutil.copytree(ROOT / "tests/release/v2/results/table4_breadth", "results")
     Path("counts.csv").write_text("identity,images\na,3\nb,5\n")
     cli("run", "table1_datasets", "--dataset", "casia=counts.csv", "--out", "results")
     assert rows_of("results/table.csv")[2]["images"] == "8.0"
