@@ -32,7 +32,9 @@ class Cost:
 
 
 def _duration(hours: float) -> str:
-    return f"{hours:,.2f} hours ({60 * hours:.0f} minutes)" if hours < 1 else f"{hours:,.1f} hours"
+    if hours < 1:
+        return f"{hours:.2f} hours ({60 * hours:.0f} minutes)"
+    return f"{hours:.1f} hours" if hours < 72 else f"{hours:,.0f} hours ({hours / 24:,.0f} days)"
 
 
 def _seconds(training: Training, classes: int, device: str) -> float:
