@@ -33,6 +33,7 @@ from insightface_cb.system.files import AnyPath
 CROP = 112
 SMALL_NETWORKS = ("tiny", "tiny2", "tiny3", "tiny-mobile")
 NETWORKS = ("r18", "r34", "r50", "r100", "mobilenetv2", "mobilefacenet", *SMALL_NETWORKS)
+IMPORTED = "imported"  # in place of a network's name, where the model that is fine-tuned is none of them
 ENGINES = ("mxnet", "torch")
 INPUT_RANGES = ("0..255", "0..1", "-1..1")
 CHANNELS = ("rgb", "bgr")
@@ -54,6 +55,7 @@ DEFAULT_EPOCHS = FULL_STEPS * PAPER_BATCH / PAPER_IMAGES
 # Defaults that differ from the paper's. docs/results.md has the measurements behind them.
 SMALL_NETWORK_DEFAULTS = {"scale": 16.0}
 FINE_TUNING_DEFAULTS = {"learning_rate": 5e-4, "weight_decay": 0.0, "batch_size": 64, "batch_norm": "frozen"}
+LARS_DEFAULTS = {"learning_rate": 1e-4}
 FINE_TUNING_EPOCHS = 2.0
 
 
@@ -206,7 +208,7 @@ class Training:
     A new setting has a `since` above 1, and as its default what trainings did before, so that stored keys hold.
     """
 
-    network: Annotated[str, _paper("the backbone", NETWORK, per_row=True)] = "r34"
+    network: Annotated[str, _paper("the backbone", OneOf((*NETWORKS, IMPORTED), _network_key), per_row=True)] = "r34"
     loss: Annotated[str, _paper("the loss", OneOf(LOSSES))] = "arcface"
     steps: Annotated[int, _reading("the length (default: from `epochs`)", COUNT, per_row=True)] = FULL_STEPS
     batch_size: Annotated[int, _paper("images in a step, over all devices", Bounds(int, 2))] = PAPER_BATCH
@@ -257,6 +259,15 @@ class Training:
     batch_norm: Annotated[
         str, _addition("its statistics; frozen in a fine-tuning", OneOf(("updated", "frozen")), since=2, per_row=True)
     ] = "updated"
+    optimiser: Annotated[
+        str,
+        _addition(
+            "lars moves each array by a share of its norm; it fine-tunes a model whose BatchNorm is folded",
+            OneOf(("sgd", "lars")),
+            since=2,
+            per_row=True,
+        ),
+    ] = "sgd"
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -270,10 +281,9 @@ class Training:
             raise UserError(f"MXNet trains in fp32 only. For {self.precision}, add {option('engine', needed)}.")
         if self.plateau and self.schedule == "cosine":
             raise UserError(f"Give {option('plateau')} or {option('schedule', 'cosine')}, not both.")
-        if self.frozen_statistics and not self.init:
-            raise UserError(
-                f"{option('batch_norm', 'frozen')} keeps a model's statistics, so it needs {option('init')}."
-            )
+        for name, value in (("network", IMPORTED), ("batch_norm", "frozen"), ("optimiser", "lars")):
+            if getattr(self, name) == value and not self.init:
+                raise UserError(f"{option(name, value)} is for fine-tuning a model, so it needs {option('init')}.")
 
     @classmethod
     def with_defaults(cls, **given: Any) -> "Training":
@@ -287,6 +297,8 @@ class Training:
                 defaults |= SMALL_NETWORK_DEFAULTS
         if given.get("init"):
             defaults |= FINE_TUNING_DEFAULTS
+        if given.get("optimiser") == "lars":
+            defaults |= LARS_DEFAULTS
         chosen = defaults | given
         batch_size = chosen.get("batch_size", cls.batch_size)
         chosen["device_batch"] = min(chosen.get("device_batch", cls.device_batch), batch_size)

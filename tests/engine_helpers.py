@@ -22,8 +22,8 @@ SMALL = ("--network=tiny", "--batch-size=8", "--device-batch=4", "--sample-rate=
 CLASSES = 12  # in the `pack` fixture
 
 
-def batches_of(pack, training):
-    features = architecture(training.network).features
+def batches_of(pack, training, network=None):
+    features = (network or architecture(training.network)).features
     return Batches(open_source(pack), training, features, range(len(training.micro_batch_sizes)))
 
 

@@ -73,7 +73,7 @@ def export(
     out: Annotated[AnyPath, Option("the file to write", PATH, "OUT.onnx")],
 ) -> Exported:
     """Write a training folder or a checkpoint as an ONNX file that takes batches of 3×112×112 RGB in 0…255."""
-    from insightface_cb.formats.onnx_export import ORIGIN, with_origin
+    from insightface_cb.formats.onnx_export import ORIGIN, ExportMark, with_mark
     from insightface_cb.models.checkpoints import checkpoint_as_onnx, model_files, or_its_checkpoint
     from insightface_cb.models.embedder import open_model
     from insightface_cb.models.graphs import is_onnx
@@ -87,7 +87,7 @@ def export(
     if is_onnx(found):
         raise UserError(f"{found[0]} is ONNX already. Give a training folder or a checkpoint.")
     open_model(model)  # refuses what does not run, or is not for recognition
-    content = with_origin(checkpoint_as_onnx(found), files.digest_files(found))
+    content = with_mark(checkpoint_as_onnx(found), ExportMark(files.digest_files(found)))
     outputs.write_output(out, history.with_history(content, history.of_model(found)), ORIGIN.encode())
     return Exported(out)
 

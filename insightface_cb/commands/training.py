@@ -9,7 +9,7 @@ from insightface_cb.commands.arguments import SOURCE
 from insightface_cb.commands.parser import Answer, Call, command
 from insightface_cb.errors import UserError, option
 from insightface_cb.options import NATURAL, PATH, SWITCH, Bounds, Option, Paths, checked, fields_of, taken
-from insightface_cb.specs import Devices, Epochs, SourceOptions, Training
+from insightface_cb.specs import Channels, Devices, Epochs, InputRange, SourceOptions, Training
 from insightface_cb.system.files import AnyPath, as_path
 from insightface_cb.training.request import TrainingRequest
 
@@ -52,9 +52,9 @@ def train(
     source: Annotated["AnyPath | Manifest", Option(SOURCE, Paths(or_opened=True, exists=True))],
     out: Annotated[AnyPath, Option("for the model and its checkpoint", PATH)],
     *,
-    init: Annotated[
-        AnyPath | None, Option("fine-tune this training folder, InsightFace checkpoint or model.pt", PATH, "MODEL")
-    ] = None,
+    init: Annotated[AnyPath | None, Option("fine-tune this model", PATH, "MODEL")] = None,
+    input_range: InputRange = None,
+    channels: Channels = None,
     validate: Annotated[
         AnyPath | None, Option("score these pairs during the training; it changes no weight", PATH, "PAIRS")
     ] = None,
@@ -87,6 +87,8 @@ def train(
         settings={name: value for name, value in options.items() if name not in reading},
         epochs=epochs,
         init=_absolute(init),
+        input_range=input_range,
+        channels=channels,
         devices=devices,
         validate=_absolute(validate),
         validate_every=validate_every,

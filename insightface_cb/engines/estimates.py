@@ -1,4 +1,7 @@
-"""What a training will take: the time of a step, from a few on random pixels, and about how much GPU memory."""
+"""What a training will take: the time of a step, from a few on random pixels, and about how much GPU memory.
+
+A `network` is by default the one that the training names.
+"""
 
 import math
 import time
@@ -12,7 +15,7 @@ from insightface_cb.errors import UserError, option
 from insightface_cb.specs import CROP, Training
 from insightface_cb.system import hardware
 from insightface_cb.system.devices import CPU
-from insightface_cb.training.architectures import architecture
+from insightface_cb.training.architectures import Architecture, architecture
 from insightface_cb.training.batches import DROPOUT, Batch, MicroBatch, sample_centres
 from insightface_cb.training.engine import DeviceFull
 from insightface_cb.training.layers import Block, Conv, Dense, Flatten, Layer
@@ -29,7 +32,10 @@ _COPIES_OF_A_LOGIT = 6
 _FOR_GRADIENTS = 1.25  # the backward pass needs buffers beside the kept outputs
 
 
-def random_batch(training: Training, classes: int, rng: np.random.Generator) -> Batch:
+def random_batch(
+    training: Training, classes: int, rng: np.random.Generator, network: Architecture | None = None
+) -> Batch:
+    network = network or architecture(training.network)
     labels = rng.integers(classes, size=training.batch_size)
     centres = None
     if training.sample_rate < 1:
@@ -38,22 +44,25 @@ def random_batch(training: Training, classes: int, rng: np.random.Generator) -> 
     micro_batches = []
     for own_labels in np.split(labels, np.cumsum(training.micro_batch_sizes)[:-1]):
         images = rng.integers(256, size=(len(own_labels), 3, CROP, CROP), dtype=np.uint8)
-        keep = rng.random((len(own_labels), architecture(training.network).features)) >= DROPOUT
+        keep = rng.random((len(own_labels), network.features)) >= DROPOUT
         micro_batches.append(MicroBatch(images, own_labels, keep.astype(np.uint8)))
     return Batch(micro_batches, centres)
 
 
-def seconds_per_step(training: Training, classes: int, devices: list[str]) -> float:
+def seconds_per_step(
+    training: Training, classes: int, devices: list[str], network: Architecture | None = None
+) -> float:
     """An estimate: a micro-batch is timed on the first device, and the devices are taken to share the work evenly."""
     on_cpu = devices[0] == CPU
     images = max(training.micro_batch_sizes)
     if on_cpu and not training.small:
         images = min(images, _MOST_IMAGES_ON_A_CPU)
     trial = replace(training, batch_size=images, device_batch=images)
-    batch = random_batch(trial, classes, np.random.default_rng(0))
+    batch = random_batch(trial, classes, np.random.default_rng(0), network)
     steps = _STEPS_ON_A_CPU if on_cpu else _STEPS_ON_A_GPU
     try:
-        learner = open_engine(trial.engine)(trial, initial_state(trial, classes), devices[:1], ProcessGroup())
+        state = initial_state(trial, classes, network)
+        learner = open_engine(trial.engine)(trial, state, devices[:1], ProcessGroup(), network)
         for count in (1 if on_cpu else 3, steps):  # the first steps allocate and compile
             start = time.perf_counter()
             for _ in range(count):
@@ -85,38 +94,39 @@ def _outputs(layers: Iterable[Layer], width: int, side: int) -> tuple[int, int, 
     return total, width, side
 
 
-def activation_bytes(training: Training) -> float:
+def activation_bytes(training: Training, network: Architecture | None = None) -> float:
     """For one image, in the backbone."""
-    values = _outputs(architecture(training.network).layers, 3, CROP)[0]
+    network = network or architecture(training.network)
+    values = _outputs(network.layers, 3, CROP)[0]
     return values * _FOR_GRADIENTS * (4 if training.precision == "fp32" else 2)
 
 
-def bytes_needed(training: Training, classes: int, images: int) -> float:
+def bytes_needed(training: Training, classes: int, images: int, network: Architecture) -> float:
     """On a device that takes `images` at once."""
-    network = architecture(training.network)
     seen = classes * training.sample_rate
     weights = sum(map(math.prod, network.shapes.values())) + seen * network.size
     unseen = 2 * classes * network.size if training.sample_rate < 1 else 0
     fixed = _RESERVED + 4 * (_COPIES_OF_A_WEIGHT * weights + unseen)
-    return fixed + images * (activation_bytes(training) + 4 * _COPIES_OF_A_LOGIT * seen)
+    return fixed + images * (activation_bytes(training, network) + 4 * _COPIES_OF_A_LOGIT * seen)
 
 
-def largest_micro_batch(training: Training, classes: int, memory: int) -> int | None:
+def largest_micro_batch(training: Training, classes: int, memory: int, network: Architecture) -> int | None:
     """The largest power of two of images that should fit in `memory` bytes, if any does."""
-    fitting = [2**power for power in range(1, 13) if bytes_needed(training, classes, 2**power) <= memory]
+    fitting = [2**power for power in range(1, 13) if bytes_needed(training, classes, 2**power, network) <= memory]
     return max(fitting, default=None)
 
 
-def memory_advice(training: Training, classes: int, gpu: hardware.Gpu) -> str:
+def memory_advice(training: Training, classes: int, gpu: hardware.Gpu, network: Architecture | None = None) -> str:
     """Whether a micro-batch should fit on this GPU, and if not, what should."""
     images = max(training.micro_batch_sizes)
-    needed = bytes_needed(training, classes, images)
+    network = network or architecture(training.network)
+    needed = bytes_needed(training, classes, images, network)
     estimate = (
         f"{images} images at once need about {needed / GIB:.1f} GiB, by our estimate, "
         f"and the {gpu.name} has {gpu.memory / GIB:.1f}."
     )
     if needed <= gpu.memory:
         return estimate
-    fitting = largest_micro_batch(training, classes, gpu.memory)
+    fitting = largest_micro_batch(training, classes, gpu.memory, network)
     remedy = f"{option('device_batch', fitting)} should" if fitting else f"Lower {option('sample_rate')}, and they may"
     return f"{estimate} They will probably not fit. {remedy}."

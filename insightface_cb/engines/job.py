@@ -10,16 +10,16 @@ from insightface_cb.data.manifest import Manifest
 from insightface_cb.engines.choice import INSTALLATIONS, open_engine
 from insightface_cb.engines.estimates import memory_advice
 from insightface_cb.errors import PeerStopped, UserError, exit_code_of, option
-from insightface_cb.models.checkpoints import model_files
-from insightface_cb.specs import Training
+from insightface_cb.models.fine_tuning import Pretrained, mean_embeddings, read_pretrained
+from insightface_cb.specs import ModelSpec, Training
 from insightface_cb.system import hardware
 from insightface_cb.system.devices import CPU, gpu_number
-from insightface_cb.system.files import AnyPath
 from insightface_cb.system.progress import note
 from insightface_cb.system.worker import Worker
 from insightface_cb.training import folder as runs
 from insightface_cb.training import history, loop
 from insightface_cb.training.process_group import ProcessGroup, Ranks, ranks_on_this_machine
+from insightface_cb.training.state import starting_from
 from insightface_cb.training.supervisor import Monitoring
 
 
@@ -32,10 +32,10 @@ class Job:
     training: Training
     monitoring: Monitoring
 
-    def begin(self, source: Manifest | None = None, init: AnyPath | None = None) -> None:
+    def begin(self, source: Manifest | None = None, init: Pretrained | None = None) -> None:
         """Check the job, and note it in its folder.
 
-        `source` is what the crops were copied from, if they were, and `init` the MODEL that is fine-tuned.
+        `source` is what the crops were copied from, if they were, and `init` the model that is fine-tuned.
         """
         if len(self.crops.names) < 2:
             root = (source or self.crops).root
@@ -44,10 +44,16 @@ class Job:
         if not (runs.has_progress(self.folder) and (self.folder / history.FILE).exists()):
             self._history_at_start(init).followed_by(self.crops).save(self.folder)
 
-    def _history_at_start(self, init: AnyPath | None) -> history.History:
+    def _history_at_start(self, init: Pretrained | None) -> history.History:
         if init is not None:
-            return history.of_model(model_files(init))
+            return history.of_model(init.model.files)
         return history.UNKNOWN if self.training.init else history.UNTRAINED
+
+    def start_from(self, init: Pretrained) -> None:
+        """Write the network and the checkpoint of step 0, so that no worker and no resumption needs the model."""
+        centres = mean_embeddings(self.crops, init.model, init.network.size)
+        runs.store_network(self.folder, init.network)
+        runs.save_checkpoint(self.folder, starting_from(self.training, init.network, init.weights, centres), [])
 
     def finish(self, devices: list[str], group: ProcessGroup) -> None:
         """Run a job that has begun to its end, from its checkpoint if it has one."""
@@ -118,7 +124,8 @@ def _say_what_fits(job: Job, devices: list[str]) -> None:
     gpus = [found[gpu_number(device)] for device in devices]
     smallest = min(gpus, key=lambda gpu: gpu.memory)
     if smallest.memory:
-        note(f"{job.monitoring.label}: {memory_advice(job.training, len(job.crops.names), smallest)}")
+        advice = memory_advice(job.training, len(job.crops.names), smallest, runs.stored_network(job.folder))
+        note(f"{job.monitoring.label}: {advice}")
 
 
 def own_share(devices: list[str], group: ProcessGroup) -> list[str]:
@@ -136,8 +143,13 @@ def own_share(devices: list[str], group: ProcessGroup) -> list[str]:
     return devices[sharing.index(group.rank) :: len(sharing)]
 
 
-def train(crops: Manifest, folder: Path, training: Training, devices: list[str], label: str) -> None:
+def train(
+    crops: Manifest, folder: Path, training: Training, devices: list[str], label: str, init: ModelSpec | None = None
+) -> None:
     """A recipe's training, from its start or its checkpoint. The caller holds the folder's lock."""
     job = Job(crops, folder, training, Monitoring(label))
-    job.begin()
+    pretrained = read_pretrained(init) if init and not runs.has_progress(folder) else None
+    job.begin(init=pretrained)
+    if pretrained:
+        job.start_from(pretrained)
     job.finish(devices, ProcessGroup())

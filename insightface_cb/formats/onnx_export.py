@@ -6,6 +6,7 @@ The translation knows the operators that face networks are made of.
 import hashlib
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -138,8 +139,8 @@ class _Translation:
     def _leaky_relu(self, node: Node, inputs: list[str]) -> str:
         kind = node.options.get("act_type", "leaky")
         if kind == "prelu":  # ONNX broadcasts from the right, so a plain list of slopes would run along the width
-            slopes = self.constants[inputs[1]].reshape(-1, *[1] * (self.ranks[inputs[0]] - 2))
-            return self.emit("PRelu", [inputs[0], self.constant(slopes)])
+            self.constants[inputs[1]] = self.constants[inputs[1]].reshape(-1, *[1] * (self.ranks[inputs[0]] - 2))
+            return self.emit("PRelu", inputs)
         if kind not in ("leaky", "elu"):
             raise _Unsupported
         op = "LeakyRelu" if kind == "leaky" else "Elu"
@@ -161,7 +162,7 @@ class _Translation:
 
 
 def to_onnx(graph: Checkpoint, source: object) -> bytes:
-    """A model that takes a batch of any size, of float32 NCHW RGB in 0…255. `source` names the graph in messages."""
+    """A model that takes a batch of any size, as float32 NCHW. `source` names the graph in messages."""
     translation = _Translation(graph)
     for node in graph.nodes:
         try:
@@ -201,15 +202,34 @@ def _seal(model: onnx.ModelProto) -> str:
     return hashlib.sha256(model.graph.SerializeToString(deterministic=True)).hexdigest()
 
 
-def with_origin(content: bytes, fingerprint: str) -> bytes:
+@dataclass(frozen=True)
+class ExportMark:
+    """What an export of ours says of itself: its checkpoint's fingerprint, and the input that it takes."""
+
+    fingerprint: str
+    input_range: str = "0..255"
+    channels: str = "rgb"
+
+    @property
+    def takes_pixels(self) -> bool:
+        """RGB in 0…255, as a checkpoint does."""
+        return self == ExportMark(self.fingerprint)
+
+
+def with_mark(content: bytes, mark: ExportMark) -> bytes:
     """Mark an export as the same model as its source, for as long as nobody edits its graph or its weights."""
     model = onnx.load_model_from_string(content)
-    onnx.helper.set_model_props(model, {ORIGIN: f"{fingerprint} {_seal(model)}"})
+    words = [mark.fingerprint, _seal(model)]
+    if not mark.takes_pixels:  # a release that does not know these words then sees no mark, and assumes no range
+        words += [mark.input_range, mark.channels]
+    onnx.helper.set_model_props(model, {ORIGIN: " ".join(words)})
     return model.SerializeToString()
 
 
-def origin_of(model: onnx.ModelProto) -> str | None:
-    """The fingerprint of the checkpoint, if the model is an unchanged export of ours."""
-    marks = {item.key: item.value for item in model.metadata_props}
-    fingerprint, _, seal = marks.get(ORIGIN, "").partition(" ")
-    return fingerprint if seal and seal == _seal(model) else None
+def mark_of(model: onnx.ModelProto) -> ExportMark | None:
+    """None, unless the model is an unchanged export of ours."""
+    properties = {item.key: item.value for item in model.metadata_props}
+    match properties.get(ORIGIN, "").split():
+        case [fingerprint, seal, *takes] if len(takes) in (0, 2) and seal == _seal(model):
+            return ExportMark(fingerprint, *takes)
+    return None

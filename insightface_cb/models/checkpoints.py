@@ -12,7 +12,7 @@ from insightface_cb.formats.torch_weights import read_state_dict
 from insightface_cb.system.files import AnyPath, as_path
 from insightface_cb.system.progress import note
 from insightface_cb.training import folder as runs
-from insightface_cb.training.architectures import architecture
+from insightface_cb.training.architectures import Architecture, architecture
 from insightface_cb.training.layers import PIXEL_SCALE, Norm, leaves
 from insightface_cb.training.saved_model import graph_of
 from insightface_cb.training.state import Weights, weights_of
@@ -87,7 +87,7 @@ def checkpoint_graph(files: list[Path]) -> Checkpoint:
     if files[0].suffix.lower() in _TORCH_SUFFIXES:
         return graph_of(*read_arcface_torch(files[0]))
     folder = files[0].parent
-    network = runs.stored_training(folder).network
+    network = runs.stored_network(folder)
     state, _losses = runs.load_checkpoint(folder)
     return graph_of(network, weights_of(network, state))
 
@@ -112,12 +112,12 @@ def _our_name(key: str, array: np.ndarray) -> str:
     return f"{layer}_{part}"
 
 
-def read_arcface_torch(path: Path) -> tuple[str, Weights]:
-    """The network's name, and the weights with which it gives the same embeddings."""
+def read_arcface_torch(path: Path) -> tuple[Architecture, Weights]:
+    """The network, and the weights with which it gives the same embeddings."""
     arrays = {key: array for key, array in read_state_dict(path).items() if not key.endswith("num_batches_tracked")}
     weights = {_our_name(key, array): array.astype(np.float32) for key, array in arrays.items()}
     shapes = {name: array.shape for name, array in weights.items()}
-    matching = [network for network in _NETWORKS if architecture(network).shapes == shapes]
+    matching = [network for network in map(architecture, _NETWORKS) if network.shapes == shapes]
     if not matching or (weights["fc1_gamma"] != 1).any():
         raise UserError(
             f"{path} is none of arcface_torch's {', '.join(_NETWORKS)} with 512 dimensions. "
@@ -125,7 +125,7 @@ def read_arcface_torch(path: Path) -> tuple[str, Weights]:
         )
     network = matching[0]
     weights["conv0_weight"] *= _THEIR_PIXEL_SCALE / PIXEL_SCALE
-    for layer in leaves(architecture(network).layers):
+    for layer in leaves(network.layers):
         if isinstance(layer, Norm):
             weights[f"{layer.name}_running_var"] += _THEIR_EPS - layer.eps
-    return network, {name: weights[name] for name in architecture(network).shapes}
+    return network, {name: weights[name] for name in network.shapes}

@@ -1,6 +1,6 @@
-"""The state that a fine-tuning starts from: a MODEL's weights, and each identity's mean embedding as its centre."""
+"""The state that a fine-tuning starts from: a MODEL's layers and weights, and each identity's mean embedding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -8,67 +8,73 @@ from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.packing import decode_crop
 from insightface_cb.data.reader import ImageReader
 from insightface_cb.errors import UserError
-from insightface_cb.formats.mxnet_checkpoint import Checkpoint
 from insightface_cb.formats.onnx_export import to_onnx
 from insightface_cb.metrics.labels import rank_in_sorted
 from insightface_cb.metrics.vectors import unit
-from insightface_cb.models.checkpoints import checkpoint_graph, model_files
+from insightface_cb.models.checkpoints import model_files
+from insightface_cb.models.embedder import as_embedder
 from insightface_cb.models.embeddings import Embedder
-from insightface_cb.specs import CROP, NETWORKS
-from insightface_cb.system.files import AnyPath, digest_files
+from insightface_cb.models.graphs import read_onnx_graph
+from insightface_cb.models.onnx_import import import_network
+from insightface_cb.models.onnx_model import OnnxModel
+from insightface_cb.models.trials import trial_faces
+from insightface_cb.specs import IMPORTED, NETWORKS, ModelSpec
 from insightface_cb.system.progress import Progress
 from insightface_cb.system.runtime import session
-from insightface_cb.training.architectures import architecture
-from insightface_cb.training.saved_model import graph_of, saved_name
+from insightface_cb.training.architectures import Architecture, architecture
+from insightface_cb.training.saved_model import graph_of
 from insightface_cb.training.state import Weights
 
 MOST_IMAGES_FOR_A_CENTRE = 20
 _BATCH = 64
-_OTHER_NAMES = {"fc1_weight": "pre_fc1_weight"}  # in InsightFace's MobileFaceNet y1
+_ROUNDING = 0.02  # of the distance between two faces: more than half precision makes, in the file or on a GPU
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    network: str
+    """A MODEL, as it is run and as it is trained."""
+
+    model: OnnxModel
+    network: Architecture
     weights: Weights
-    fingerprint: str
+
+    @property
+    def name(self) -> str:
+        """That of our network of the same sizes, if there is one. A small network's name also sets the scale."""
+        sizes = list(self.network.shapes.values())
+        return next((name for name in NETWORKS if list(architecture(name).shapes.values()) == sizes), IMPORTED)
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """Those of `Training` that follow from the model.
+
+        Folding a BatchNorm rescales a convolution's weights by any factor, and then no one rate of SGD suits them all.
+        """
+        optimiser = "lars" if self.network.folded else "sgd"
+        return {"network": self.name, "init": self.model.fingerprint, "optimiser": optimiser}
 
 
-def _output(graph: Checkpoint, model: AnyPath) -> np.ndarray:
-    pixels = np.random.default_rng(0).uniform(0, 255, (1, 3, CROP, CROP)).astype(np.float32)
-    return session(to_onnx(graph, model), threads=1).run(None, {"data": pixels})[0]
-
-
-def _weights_for(network: str, graph: Checkpoint) -> Weights | None:
-    """The graph's weights under the network's names, if they are all that it needs and no more."""
-    stored = {_OTHER_NAMES.get(name, name): array for name, array in graph.weights.items()}
-    shapes = architecture(network).shapes
-    if {saved_name(name): shape for name, shape in shapes.items()} != {
-        name: array.shape for name, array in stored.items()
-    }:
-        return None
-    return {name: stored[saved_name(name)] for name in shapes}
-
-
-def read_pretrained(model: AnyPath) -> Pretrained:
-    """Find which of our networks a MODEL is. Equal shapes are not enough: it must give the same output too."""
-    files = model_files(model)
-    if files[0].suffix.lower() == ".onnx":
+def _check_import(pretrained: Pretrained) -> None:
+    path = pretrained.model.files[-1]
+    faces = trial_faces()[:2]
+    theirs = pretrained.model(faces)
+    imported = session(to_onnx(graph_of(pretrained.network, pretrained.weights), path), threads=1)
+    (ours,) = imported.run(None, {"data": faces.transpose(0, 3, 1, 2).astype(np.float32)})
+    alike = ours.shape == theirs.shape == (2, pretrained.network.size)
+    if not (alike and np.linalg.norm(ours - theirs) <= _ROUNDING * np.linalg.norm(theirs[0] - theirs[1])):
         raise UserError(
-            f"{model} is ONNX, which cannot be fine-tuned. Give the training folder, the InsightFace checkpoint "
-            "or the arcface_torch model.pt that it was exported from."
+            f"{path} cannot be fine-tuned: read into our layers, it gives other vectors than the file does. "
+            "Give another export of it."
         )
-    graph = checkpoint_graph(files)
-    for network in NETWORKS:
-        weights = _weights_for(network, graph)
-        if weights is None:
-            continue
-        theirs = _output(graph, model)
-        ours = _output(graph_of(network, weights), model)
-        if np.linalg.norm(ours - theirs) <= 1e-4 * np.linalg.norm(theirs):
-            return Pretrained(network, weights, digest_files(files))
-        raise UserError(f"{model} has the weights of {network}, but other layers between them. We cannot train it.")
-    raise UserError(f"{model} is none of the networks that we can train: {', '.join(NETWORKS)}.")
+
+
+def read_pretrained(spec: ModelSpec) -> Pretrained:
+    """Read a MODEL's graph into our layers, and check that they give the MODEL's own vectors."""
+    model = as_embedder(replace(spec, mirror=False))
+    assert isinstance(model, OnnxModel)
+    pretrained = Pretrained(model, *import_network(read_onnx_graph(model_files(spec.path)), model.preprocessing))
+    _check_import(pretrained)
+    return pretrained
 
 
 def _some_of_each(labels: np.ndarray) -> np.ndarray:

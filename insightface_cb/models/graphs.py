@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from insightface_cb.errors import UserError, is_out_of_memory
-from insightface_cb.formats.onnx_export import origin_of
+from insightface_cb.formats.onnx_export import ExportMark, mark_of
 from insightface_cb.models.checkpoints import checkpoint_as_onnx
 from insightface_cb.specs import CROP
 from insightface_cb.system.files import digest_files
@@ -21,7 +21,7 @@ class OnnxGraph:
     model: onnx.ModelProto
     path: Path
     only_pixels: bool  # can take nothing but 0…255: a checkpoint, or a graph with a uint8 input
-    is_our_export: bool
+    mark: ExportMark | None  # of an unchanged export of ours
     scales_input: bool  # seems to take 0…255
     digest: str
     weight_files: tuple[Path, ...]  # external ones
@@ -105,7 +105,7 @@ def read_onnx_graph(files: list[Path]) -> OnnxGraph:
     image = next((value for value in model.graph.input if value.name not in weights), None)
     if image is None:
         raise cannot_run(path, "it has no input")
-    origin = origin_of(model)
+    mark = mark_of(model)
     weight_files = _weight_files(model.graph, path)
     takes_bytes = image.type.tensor_type.elem_type == onnx.TensorProto.UINT8
     try:
@@ -117,9 +117,9 @@ def read_onnx_graph(files: list[Path]) -> OnnxGraph:
         model,
         path,
         only_pixels=takes_bytes or not is_onnx(files),
-        is_our_export=origin is not None,
+        mark=mark,
         scales_input=scales_input,
-        digest=origin or digest_files(files),
+        digest=mark.fingerprint if mark else digest_files(files),
         weight_files=weight_files,
     )
 

@@ -150,7 +150,10 @@ def _fingerprint(graph: OnnxGraph, preprocessing: Preprocessing) -> str:
     text = graph.digest
     if graph.weight_files:
         text += f"~{digest_files(graph.weight_files)}"
-    if preprocessing != Preprocessing(guessed_range(graph)):
+    usual = Preprocessing(guessed_range(graph))
+    if graph.mark and not graph.mark.takes_pixels:
+        usual = Preprocessing(graph.mark.input_range, graph.mark.channels)
+    if preprocessing != usual:
         text += f":{preprocessing.input_range}:{preprocessing.channels}"
     return text
 

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from insightface_cb.errors import UserError, option
+from insightface_cb.models.checkpoints import is_our_training
 from insightface_cb.models.graphs import OnnxGraph
 from insightface_cb.models.trials import find_defect, not_for_recognition, trial_faces
 from insightface_cb.specs import CHANNELS, INPUT_RANGES
@@ -117,6 +118,8 @@ def _check_options(graph: OnnxGraph, input_range: str | None, channels: str | No
         raise UserError(
             f"{graph.path} needs no range, as its file settles that. Leave out {option('input_range', input_range)}."
         )
+    if graph.only_pixels and channels == "bgr" and is_our_training(graph.path):
+        raise UserError(f"{graph.path} takes RGB, whatever it started from. Leave out {option('channels', channels)}.")
     if graph.returns_norm and channels is None:
         raise UserError(
             f"{graph.path} returns a vector and its norm, like AdaFace's exports, most of which take BGR. "
@@ -127,8 +130,10 @@ def _check_options(graph: OnnxGraph, input_range: str | None, channels: str | No
 def choose_preprocessing(graph: OnnxGraph, run: Run, input_range: str | None, channels: str | None) -> Preprocessing:
     """What the user gave, and for the rest what the model shows. The colour order does not show."""
     _check_options(graph, input_range, channels)
+    if graph.mark:
+        return Preprocessing(input_range or graph.mark.input_range, channels or graph.mark.channels)
     order = channels or "rgb"
-    if input_range or graph.only_pixels or graph.is_our_export:
+    if input_range or graph.only_pixels:
         return Preprocessing(input_range or PIXELS, order)
     preprocessing = Preprocessing(_tried_range(graph, run, order), order)
     message = f"{graph.path} is given {preprocessing}, after trying the range on faces."

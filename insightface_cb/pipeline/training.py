@@ -14,19 +14,18 @@ from insightface_cb.engines.job import Job, own_share
 from insightface_cb.errors import UserError, option
 from insightface_cb.evaluation.validation import Validation
 from insightface_cb.faces import detection
+from insightface_cb.models.checkpoints import model_files
 from insightface_cb.models.embedder import open_model
-from insightface_cb.models.fine_tuning import Pretrained, mean_embeddings, read_pretrained
-from insightface_cb.specs import Balanced, Training
+from insightface_cb.models.fine_tuning import Pretrained, read_pretrained
+from insightface_cb.specs import Balanced, ModelSpec, Training
 from insightface_cb.system import files, outputs
 from insightface_cb.system.devices import CPU, inference_device
 from insightface_cb.system.files import AnyPath
 from insightface_cb.system.progress import note
 from insightface_cb.training import folder as runs
 from insightface_cb.training import history
-from insightface_cb.training.architectures import architecture
 from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.request import TrainingRequest
-from insightface_cb.training.state import starting_from
 from insightface_cb.training.supervisor import Monitoring
 
 VALIDATIONS = 10  # in a training, by default
@@ -66,11 +65,28 @@ def _opened(source: AnyPath | Manifest, request: TrainingRequest) -> Manifest:
     return source if isinstance(source, Manifest) else open_source(source, **request.reading)
 
 
-def _with_init(request: TrainingRequest) -> tuple[TrainingRequest, Pretrained | None]:
+def _with_init(request: TrainingRequest, stored: Training | None) -> tuple[TrainingRequest, Pretrained | None]:
+    """The request with the settings that follow from its model, and that model if the training is new."""
     if request.init is None:
+        for name in ("input_range", "channels"):
+            if getattr(request, name) and not stored:
+                raise UserError(f"{option(name)} describes the model to fine-tune, so it needs {option('init')}.")
         return request, None
-    pretrained = read_pretrained(request.init)
-    return request.starting_from(pretrained.network, pretrained.fingerprint), pretrained
+    if stored and stored.init and not _is_there(request.init):
+        note(f"{request.init} is no longer there. The training has what it needs of the model that it started from.")
+        return request, None
+    spec = ModelSpec(request.init, input_range=request.input_range, channels=request.channels, devices=request.devices)
+    pretrained = read_pretrained(spec)
+    if stored:  # it keeps the optimiser that it began with
+        return request.starting_from(pretrained.settings | {"optimiser": stored.optimiser}), None
+    return request.starting_from(pretrained.settings), pretrained
+
+
+def _is_there(model: str) -> bool:
+    try:
+        return bool(model_files(model))
+    except UserError:
+        return False
 
 
 def _repeat_finished(source: AnyPath | Manifest, folder: Path, request: TrainingRequest, group: ProcessGroup) -> None:
@@ -78,9 +94,9 @@ def _repeat_finished(source: AnyPath | Manifest, folder: Path, request: Training
     if group.leads and runs.has_leftovers(folder):
         with files.locked(folder):
             runs.clean_up(folder)
-    request, _ = _with_init(request)
-    manifest = _opened(source, request)
     stored = runs.stored_training(folder)
+    request, _ = _with_init(request, stored)
+    manifest = _opened(source, request)
     engine = request.engine(stored) or stored.engine
     runs.check_settings(folder, request.training(stored, engine, 1, runs.trained_images(folder, manifest)))
     runs.check_images(folder, manifest)
@@ -103,8 +119,8 @@ def _prepare(
     source: AnyPath | Manifest, folder: Path, request: TrainingRequest, group: ProcessGroup
 ) -> tuple[Job, list[str]]:
     """The job, begun, and this worker's devices. What is quick to refuse comes before what is slow."""
-    request, pretrained = _with_init(request)
     stored = runs.stored_training(folder) if runs.has_progress(folder) else None
+    request, pretrained = _with_init(request, stored)
     engine, devices = choose_engine(request.engine(stored), request.devices)
     devices = own_share(devices, group)
     device_count = sum(group.gather(len(devices)))
@@ -126,12 +142,12 @@ def _prepare(
 
     job = Job(crops, folder, training, _monitoring(request, training))
     if group.leads:
-        job.begin(manifest if copied else None, request.init)
+        job.begin(manifest if copied else None, pretrained)
         if validation:
             job = _validating(job, validation, manifest, request)
         _announce(training, devices, group)
-        if pretrained and not stored:
-            _start_from(pretrained, job, request)
+        if pretrained:
+            job.start_from(pretrained)
     return job, devices
 
 
@@ -179,18 +195,12 @@ def _validating(job: Job, validation: Validation, source: Manifest, request: Tra
     return replace(job, monitoring=replace(job.monitoring, validate=validator, trained_on=trained_on))
 
 
-def _start_from(pretrained: Pretrained, job: Job, request: TrainingRequest) -> None:
-    """The checkpoint of step 0, so that every worker and every resumption finds it."""
-    embedder = open_model(str(request.init), inference_device(request.devices), mirror=False)
-    centres = mean_embeddings(job.crops, embedder, architecture(pretrained.network).size)
-    runs.save_checkpoint(job.folder, starting_from(job.training, pretrained.weights, centres), [])
-
-
 def _announce(training: Training, devices: list[str], group: ProcessGroup) -> None:
     where = ", ".join(devices)
     if group.size > 1:
         where += f" and {group.size - 1} more workers"
-    note(f"training {training.network} for {training.steps:,} steps of {training.batch_size} images, on {where}")
+    what = f"fine-tuning by {training.optimiser.upper()}" if training.init else f"training {training.network}"
+    note(f"{what} for {training.steps:,} steps of {training.batch_size} images, on {where}")
     differences = training.differences()
     if differences:
         note(f"differences from the paper: {'; '.join(differences.values())}")

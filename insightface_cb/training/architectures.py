@@ -1,8 +1,9 @@
 """The backbones as data: InsightFace's IR ResNets, MobileNetV2, MobileFaceNet, and small networks for CPUs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise
 
 from insightface_cb.specs import CROP
 from insightface_cb.training.layers import (
@@ -13,6 +14,7 @@ from insightface_cb.training.layers import (
     Dimensions,
     Dropout,
     Flatten,
+    InputScaling,
     Layer,
     Norm,
     PReLU,
@@ -25,14 +27,21 @@ from insightface_cb.training.layers import (
 
 @dataclass(frozen=True)
 class Architecture:
-    """Scaled RGB crops in, embeddings out."""
+    """Crops in, embeddings out."""
 
     layers: tuple[Layer, ...]
+    scaling: InputScaling = field(default_factory=InputScaling)
 
     @property
     def size(self) -> int:
         """The width of an embedding."""
-        return next(layer.width for layer in reversed(self.layers) if isinstance(layer, Dense))
+        return [layer.width for layer in leaves(self.layers) if isinstance(layer, Conv | Dense)][-1]
+
+    @property
+    def folded(self) -> bool:
+        """Whether it has a convolution with no BatchNorm after it, as after an export that merged the two."""
+        pairs = pairwise(leaves(self.layers))
+        return any(isinstance(layer, Conv) and not isinstance(after, Norm) for layer, after in pairs)
 
     @property
     def features(self) -> int:

@@ -6,9 +6,12 @@ from typing import Protocol
 import numpy as np
 
 from insightface_cb.specs import Training
+from insightface_cb.training.architectures import Architecture
 from insightface_cb.training.batches import Batch
 from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.state import State
+
+LARS_EPS = 1e-12  # added to the norm of the mean gradient, which may be 0
 
 
 class DeviceFull(Exception):
@@ -29,6 +32,16 @@ class Learner(Protocol):
 
 
 class Engine(Protocol):
-    """Makes a learner. `state` has running statistics for this worker's micro-batches, which its devices share."""
+    """Makes a learner. `state` has running statistics for this worker's micro-batches, which its devices share.
 
-    def __call__(self, training: Training, state: State, devices: Sequence[str], group: ProcessGroup) -> Learner: ...
+    The `network` is by default the one that the training names.
+    """
+
+    def __call__(
+        self,
+        training: Training,
+        state: State,
+        devices: Sequence[str],
+        group: ProcessGroup,
+        network: Architecture | None = None,
+    ) -> Learner: ...

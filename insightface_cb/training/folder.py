@@ -17,6 +17,8 @@ from insightface_cb.formats.text import write_csv
 from insightface_cb.specs import Training, key_of
 from insightface_cb.system import files, outputs
 from insightface_cb.training import history
+from insightface_cb.training.architectures import Architecture, architecture
+from insightface_cb.training.layers import InputScaling, from_record, to_record
 from insightface_cb.training.request import TrainingRequest
 from insightface_cb.training.state import State
 
@@ -38,12 +40,12 @@ _STAGED_COPIES = (f".{PACK}.partial", f".{PACK}.replaced")  # what a kill leaves
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingOutcome:
     steps: int
     loss: float  # the mean over the last 2% of the steps
 
     @classmethod
-    def of(cls, losses: list[float]) -> "Outcome":
+    def of(cls, losses: list[float]) -> "TrainingOutcome":
         return cls(len(losses), float(np.mean(losses[-max(1, len(losses) // 50) :])))
 
 
@@ -76,10 +78,22 @@ def stored_training(folder: Path) -> Training:
         return Training(**stored["settings"])
 
 
-def result(folder: Path) -> Outcome | None:
+def stored_network(folder: Path) -> Architecture:
+    """Of an unfinished training: the one that it imported, or else the one that it names."""
+    with _reading_record(folder) as stored:
+        if "layers" not in stored:
+            return architecture(stored["settings"]["network"])
+        return Architecture(tuple(map(from_record, stored["layers"])), InputScaling(**stored["scaling"]))
+
+
+def store_network(folder: Path, network: Architecture) -> None:
+    _amend(folder, layers=list(map(to_record, network.layers)), scaling=asdict(network.scaling))
+
+
+def result(folder: Path) -> TrainingOutcome | None:
     """None until the training has finished."""
     stored = record(folder).get("result")
-    return Outcome(stored["steps"], stored["loss"]) if stored else None
+    return TrainingOutcome(stored["steps"], stored["loss"]) if stored else None
 
 
 def has_progress(folder: Path) -> bool:
@@ -171,7 +185,8 @@ def begin(folder: Path, training: Training, images: Manifest, source: Manifest |
     """
     if not has_progress(folder):
         _claim(folder)
-        _amend(folder, settings=key_of(training), data=fingerprint(images), source=None, images=None, trained_on=None)
+        outdated = dict.fromkeys(("source", "images", "trained_on", "layers", "scaling"))
+        _amend(folder, settings=key_of(training), data=fingerprint(images), **outdated)
     check_settings(folder, training)
     if not names_images(record(folder).get("data"), images):
         raise refuse_other(folder, "other images")
@@ -260,7 +275,7 @@ def clean_up(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-def finish(folder: Path, outcome: Outcome) -> None:
-    """The request goes too, as its paths are nothing to share."""
-    _amend(folder, result=asdict(outcome), request=None)
+def finish(folder: Path, outcome: TrainingOutcome) -> None:
+    """The request goes too, as its paths are nothing to share, and so do the layers, which the model has."""
+    _amend(folder, result=asdict(outcome), request=None, layers=None, scaling=None)
     clean_up(folder)

@@ -8,7 +8,6 @@ from insightface_cb.specs import Training
 from insightface_cb.system.devices import CPU
 from insightface_cb.system.hardware import cores
 from insightface_cb.training import schedule
-from insightface_cb.training.architectures import architecture
 from insightface_cb.training.batches import Batches
 from insightface_cb.training.engine import Engine
 from insightface_cb.training.process_group import ProcessGroup
@@ -34,13 +33,14 @@ def train(
 
     with supervised(folder, training, group, monitoring, on_cpu) as supervisor:
         # The network and a centre for each identity: at random, or as a checkpoint has them.
+        network = supervisor.network
         state = supervisor.restore() or initial_state(training, classes=len(crops.names))
-        learner = engine(training, for_micro_batches(state, mine), devices[: len(mine)], group)
+        learner = engine(training, for_micro_batches(state, mine), devices[: len(mine)], group, network)
         del state  # the learner has a copy
         start = supervisor.steps_done
 
         # The images in a random order, each mirrored with probability 0.5.
-        batches = Batches(crops, training, architecture(training.network).features, mine).stream(start, readers)
+        batches = Batches(crops, training, network.features, mine).stream(start, readers)
         # The rate is divided by 10 three times.
         rates = schedule.learning_rates(training, start, supervisor.losses)
 

@@ -22,6 +22,8 @@ class TrainingRequest:
     settings: dict[str, Any] = field(default_factory=dict)  # fields of `Training`
     epochs: float | None = None
     init: str | None = None
+    input_range: str | None = None  # of `init`, as are the channels
+    channels: str | None = None
     devices: str | None = None
     validate: str | None = None
     validate_every: int | None = None
@@ -48,6 +50,8 @@ class TrainingRequest:
             names.update(("steps", "epochs"))
         if self.init:
             names.add("network")
+            if earlier.init not in (None, self.init):
+                names.update(("input_range", "channels"))
             if "init" not in earlier.options():  # the settings of a training from scratch would ruin the model
                 names.update(earlier.settings.keys() - _CHANGEABLE)
         needed = engine_for(earlier.settings.get("precision"))
@@ -81,12 +85,12 @@ class TrainingRequest:
         fixed = {name: value for name, value in self.settings.items() if name not in _CHANGEABLE}
         return replace(later, settings=fixed | later.once_begun().settings, epochs=self.epochs, init=self.init)
 
-    def starting_from(self, network: str, fingerprint: str) -> "TrainingRequest":
-        """With the settings that the model to fine-tune decides."""
-        wanted = self.settings.get("network", network)
-        if wanted != network:
-            raise UserError(f"The model to start from is {network}. Leave out {option('network', wanted)}.")
-        return replace(self, settings={**self.settings, "network": network, "init": fingerprint})
+    def starting_from(self, settings: dict[str, str]) -> "TrainingRequest":
+        """With the `settings` that follow from the model to fine-tune, where this one has none."""
+        wanted = self.settings.get("network", settings["network"])
+        if wanted != settings["network"]:
+            raise UserError(f"The model to start from is {settings['network']}. Leave out {option('network', wanted)}.")
+        return replace(self, settings=settings | self.settings)
 
     def engine(self, stored: Training | None) -> str | None:
         """The engine that must be used, if one must. `stored` is the training that is being resumed."""

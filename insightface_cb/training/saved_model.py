@@ -4,28 +4,28 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from insightface_cb.formats.mxnet_checkpoint import INPUT, VARIABLE, Checkpoint, Node, write_graph
-from insightface_cb.formats.onnx_export import to_onnx, with_origin
+from insightface_cb.formats.onnx_export import ExportMark, to_onnx, with_mark
 from insightface_cb.specs import Training
 from insightface_cb.system.files import atomic_file, digest_files
 from insightface_cb.training import folder as runs
 from insightface_cb.training import history
-from insightface_cb.training.architectures import architecture
+from insightface_cb.training.architectures import Architecture, architecture
 from insightface_cb.training.layers import (
     NORM_MOMENTUM,
-    PIXEL_MEAN,
-    PIXEL_SCALE,
     Block,
     Conv,
     Dense,
     Dropout,
     Flatten,
+    InputScaling,
     Layer,
     Norm,
     PReLU,
+    ReLU,
     ReLU6,
     shapes_of,
 )
-from insightface_cb.training.state import Weights, initial_state, weights_of
+from insightface_cb.training.state import Weights, initial_state, weights_of, with_colours_reversed
 
 
 def saved_name(name: str) -> str:
@@ -39,17 +39,20 @@ def _operator(layer: Layer) -> tuple[str, dict[str, object]]:
         case Conv():
             sides = {"kernel": layer.kernel, "stride": layer.stride, "pad": layer.padding}
             squares = {name: (side, side) for name, side in sides.items()}
-            return "Convolution", {**squares, "num_filter": layer.width, "num_group": layer.groups, "no_bias": True}
+            sizes = {"num_filter": layer.width, "num_group": layer.groups}
+            return "Convolution", {**squares, **sizes, "no_bias": not layer.bias}
         case Norm():
             return "BatchNorm", {"eps": layer.eps, "momentum": NORM_MOMENTUM, "fix_gamma": not layer.scale}
         case PReLU():
             return "LeakyReLU", {"act_type": "prelu"}
+        case ReLU():
+            return "Activation", {"act_type": "relu"}
         case ReLU6():
             return "clip", {"a_min": 0, "a_max": 6}
         case Flatten():
             return "Flatten", {}
         case Dense():
-            return "FullyConnected", {"num_hidden": layer.width}
+            return "FullyConnected", {"num_hidden": layer.width, "no_bias": not layer.bias}
     raise TypeError(layer)
 
 
@@ -75,25 +78,36 @@ def _append_layers(nodes: list[Node], layers: Iterable[Layer], source: int) -> i
     return source
 
 
-def graph_of(network: str, weights: Weights) -> Checkpoint:
-    """The network for inference, on RGB in 0…255."""
+def _graph(network: Architecture, scaling: InputScaling, weights: Weights) -> Checkpoint:
     nodes = [Node(VARIABLE, INPUT)]
-    centred = _append(nodes, "_minus_scalar", "_minusscalar0", 0, scalar=PIXEL_MEAN)
-    scaled = _append(nodes, "_mul_scalar", "_mulscalar0", centred, scalar=PIXEL_SCALE)
-    _append_layers(nodes, architecture(network).layers, scaled)
+    if scaling.mean != 0:
+        _append(nodes, "_minus_scalar", "_minusscalar0", len(nodes) - 1, scalar=scaling.mean)
+    if scaling.scale != 1:
+        _append(nodes, "_mul_scalar", "_mulscalar0", len(nodes) - 1, scalar=scaling.scale)
+    _append_layers(nodes, network.layers, len(nodes) - 1)
     return Checkpoint(nodes, {saved_name(name): array for name, array in weights.items()})
 
 
-def save_model(network: str, weights: Weights, folder: Path) -> None:
-    graph = graph_of(network, weights)
+def graph_of(network: Architecture, weights: Weights) -> Checkpoint:
+    """The network for inference, on RGB in 0…255."""
+    return _graph(network, network.scaling.for_pixels(), weights)
+
+
+def save_model(network: Architecture, weights: Weights, folder: Path) -> None:
+    """The ONNX file takes what the model that was fine-tuned took, so that it can replace that."""
     checkpoint = [folder / runs.SYMBOL, folder / runs.PARAMS]
-    write_graph(graph, *checkpoint)
-    exported = with_origin(to_onnx(graph, folder), digest_files(checkpoint))
+    write_graph(graph_of(network, weights), *checkpoint)
+    scaling = network.scaling
+    if scaling.channels == "bgr":
+        weights = with_colours_reversed(network, weights)
+    mark = ExportMark(digest_files(checkpoint), scaling.input_range, scaling.channels)
+    exported = with_mark(to_onnx(_graph(network, scaling, weights), folder), mark)
     with atomic_file(folder / runs.ONNX) as file:
         file.write(history.with_history(exported, history.of_folder(folder)))
 
 
-def save_untrained(network: str, folder: Path) -> None:
+def save_untrained(name: str, folder: Path) -> None:
     """The network as a training with seed 0 starts it."""
     history.UNTRAINED.save(folder)
-    save_model(network, weights_of(network, initial_state(Training(network), classes=2)), folder)
+    network = architecture(name)
+    save_model(network, weights_of(network, initial_state(Training(name), classes=2)), folder)

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from insightface_cb.specs import Training
-from insightface_cb.training.architectures import architecture
-from insightface_cb.training.layers import PReLU, is_statistic, leaves, shapes_of
+from insightface_cb.training.architectures import Architecture, architecture
+from insightface_cb.training.layers import Conv, PReLU, is_statistic, leaves, shapes_of
 
 Weights = dict[str, np.ndarray]  # a network's arrays, as a saved model has them
 State = dict[str, np.ndarray]
@@ -29,10 +29,10 @@ def momentum_of(name: str) -> str:
     return f"momentum:{name}"
 
 
-def _initial_weights(network: str, rng: np.random.Generator) -> Weights:
+def _initial_weights(network: Architecture, rng: np.random.Generator) -> Weights:
     """InsightFace's. Convolutions and dense layers are Gaussian, with variance 2 / fan-out."""
     weights = {}
-    for layer in leaves(architecture(network).layers):
+    for layer in leaves(network.layers):
         for name, shape in shapes_of(layer).items():
             if name.endswith("_weight"):
                 deviation = np.float32(np.sqrt(2 * shape[1] / np.prod(shape)))
@@ -46,24 +46,25 @@ def _initial_weights(network: str, rng: np.random.Generator) -> Weights:
     return weights
 
 
-def starting_from(training: Training, weights: Weights, centres: np.ndarray) -> State:
+def starting_from(training: Training, network: Architecture, weights: Weights, centres: np.ndarray) -> State:
     """The state before the first step, with these weights and centres."""
     count = len(training.micro_batch_sizes)
     state = {name: np.tile(array, (count, 1)) if is_statistic(name) else array for name, array in weights.items()}
     state[CENTRES] = centres
     if training.loss == "adaface":
         state[NORMS] = np.zeros((count, 3), np.float32)
-    for name in [*architecture(training.network).learned, CENTRES]:
+    for name in [*network.learned, CENTRES]:
         state[momentum_of(name)] = np.zeros(state[name].shape, np.float32)
     return state
 
 
-def initial_state(training: Training, classes: int) -> State:
-    """A function of the network and the seed."""
+def initial_state(training: Training, classes: int, network: Architecture | None = None) -> State:
+    """A function of the seed and the network, which is by default the one that the training names."""
+    network = network or architecture(training.network)
     rng = np.random.default_rng([training.seed, _INITIAL_WEIGHTS])
-    weights = _initial_weights(training.network, rng)
-    centres = rng.standard_normal((classes, architecture(training.network).size), np.float32) * 0.01
-    return starting_from(training, weights, centres)
+    weights = _initial_weights(network, rng)
+    centres = rng.standard_normal((classes, network.size), np.float32) * 0.01
+    return starting_from(training, network, weights, centres)
 
 
 def for_micro_batches(state: State, indices: Sequence[int]) -> State:
@@ -74,7 +75,17 @@ def for_micro_batches(state: State, indices: Sequence[int]) -> State:
     return {name: array[np.mod(indices, len(array))] if is_statistic(name) else array for name, array in state.items()}
 
 
-def weights_of(network: str, state: State) -> Weights:
+def weights_of(network: Architecture, state: State) -> Weights:
     """The model that a state holds. Its running statistics are the mean of the micro-batches'."""
-    names = architecture(network).shapes
-    return {name: state[name].mean(axis=0) if is_statistic(name) else state[name] for name in names}
+    return {name: state[name].mean(axis=0) if is_statistic(name) else state[name] for name in network.shapes}
+
+
+def with_colours_reversed(network: Architecture, weights: Weights) -> Weights:
+    """The weights for BGR from those for RGB, or the other way round. They differ up to the first convolution."""
+    changed = {}
+    for layer in leaves(network.layers):
+        if isinstance(layer, Conv):
+            changed[f"{layer.name}_weight"] = weights[f"{layer.name}_weight"][:, ::-1].copy()
+            break
+        changed |= {name: weights[name][::-1].copy() for name in shapes_of(layer)}
+    return weights | changed

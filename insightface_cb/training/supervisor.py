@@ -56,6 +56,7 @@ class Supervisor:
     ) -> None:
         self.folder = folder
         self.training = training
+        self.network = runs.stored_network(folder)
         self.group = group
         self.monitoring = monitoring
         self.losses: list[float] = []  # of every step that has been waited for
@@ -135,7 +136,7 @@ class Supervisor:
         if self.group.leads:
             with self._writing():
                 if finished:
-                    save_model(self.training.network, weights_of(self.training.network, state), self.folder)
+                    save_model(self.network, weights_of(self.network, state), self.folder)
                     with atomic_file(self.folder / runs.CENTRES) as file:
                         np.save(file, state[CENTRES])
                 else:
@@ -213,4 +214,4 @@ def supervised(
                 f"Lower {option('device_batch')}: the batch size stays the same."
             ) from None
         if group.leads:
-            runs.finish(folder, runs.Outcome.of(supervisor.losses))
+            runs.finish(folder, runs.TrainingOutcome.of(supervisor.losses))

@@ -121,6 +121,7 @@ def test_arcface_torchs_model_gives_its_own_embeddings_and_can_be_fine_tuned():
     import torch
 
     from insightface_cb.models.fine_tuning import read_pretrained
+    from insightface_cb.specs import ModelSpec
     from tools.perf.plain_torch import SIZES, ResNet
 
     torch.manual_seed(0)
@@ -133,7 +134,7 @@ def test_arcface_torchs_model_gives_its_own_embeddings_and_can_be_fine_tuned():
     torch.save({f"module.{name}": tensor for name, tensor in network.state_dict().items()}, "run/model.pt")
     expected = network(torch.tensor(CROPS).permute(0, 3, 1, 2) / 127.5 - 1).detach().numpy()
     np.testing.assert_allclose(open_model("run", mirror=False)(CROPS), expected, atol=1e-4 * abs(expected).max())
-    assert read_pretrained("run/model.pt").network == "r18"
+    assert read_pretrained(ModelSpec("run/model.pt")).name == "r18"
     torch.save(ResNet(*SIZES["tiny"]).state_dict(), "other.pt")
     with pytest.raises(UserError, match="none of arcface_torch's"):
         open_model("other.pt")

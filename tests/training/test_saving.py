@@ -37,8 +37,8 @@ def test_the_trained_the_saved_and_the_exported_network_agree(rng, name):
     state = initial_state(training, 2)
     state = {key: value + rng.uniform(0, 0.01, value.shape).astype(np.float32) for key, value in state.items()}
     state["fc1_running_var"] *= 1000
-    weights = weights_of(name, state)
-    save_model(name, weights, Path())
+    weights = weights_of(architecture(name), state)
+    save_model(architecture(name), weights, Path())
     learner = Learner(training, state, ["cpu"], ProcessGroup())
     for key in filter(is_statistic, weights):
         learner.parameters[key].set_data(nd.array(weights[key]))

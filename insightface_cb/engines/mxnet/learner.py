@@ -11,9 +11,9 @@ from insightface_cb.engines.mxnet.framework import array_on, contexts, mxnet
 from insightface_cb.engines.mxnet.losses import CrossEntropy, image_quality
 from insightface_cb.engines.mxnet.networks import Backbone, Forms
 from insightface_cb.specs import Training
-from insightface_cb.training.architectures import architecture
+from insightface_cb.training.architectures import Architecture, architecture
 from insightface_cb.training.batches import Batch, MicroBatch
-from insightface_cb.training.engine import DeviceFull
+from insightface_cb.training.engine import LARS_EPS, DeviceFull
 from insightface_cb.training.layers import is_statistic
 from insightface_cb.training.process_group import ProcessGroup
 from insightface_cb.training.state import CENTRES, NORMS, State, momentum_of
@@ -21,9 +21,17 @@ from insightface_cb.training.state import CENTRES, NORMS, State, momentum_of
 nd = mxnet.nd
 
 
+def _length(array: Any) -> Any:
+    return array.square().sum().sqrt()
+
+
 def descend(training: Training, rate: float, weight: Any, gradient: Any, momentum: Any) -> None:
-    """One update of SGD, from the gradient's sum over the batch."""
-    options = {"momentum": training.momentum, "wd": training.weight_decay, "rescale_grad": 1 / training.batch_size}
+    """One update of SGD, from the gradient's sum over the batch. LARS first gives it the weight's norm."""
+    options = {"momentum": training.momentum, "wd": training.weight_decay}
+    if training.optimiser == "lars":
+        gradient = gradient * (_length(weight) / (_length(gradient) + LARS_EPS * training.batch_size))
+    else:
+        options["rescale_grad"] = 1 / training.batch_size
     nd.sgd_mom_update(weight, gradient, momentum, lr=rate, out=weight, **options)
 
 
@@ -103,11 +111,18 @@ class Learner:
     """
 
     @_memory_watched()
-    def __init__(self, training: Training, state: State, devices: Sequence[str], group: ProcessGroup) -> None:
+    def __init__(
+        self,
+        training: Training,
+        state: State,
+        devices: Sequence[str],
+        group: ProcessGroup,
+        network: Architecture | None = None,
+    ) -> None:
         self.training = training
         self.contexts = contexts(devices)
         self.dtype = state[CENTRES].dtype
-        described = architecture(training.network)
+        described = network or architecture(training.network)
         self.network = Backbone(described, Forms.on(devices[0], frozen_statistics=training.frozen_statistics))
         parameters = self.network.collect_params()
         self.parameters = {name: parameters[name] for name in described.shapes}

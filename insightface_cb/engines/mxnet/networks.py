@@ -104,19 +104,21 @@ def _block(layer: layers.Layer, forms: Forms) -> Any:
     prefix = f"{layer.name}_"
     match layer:
         case layers.Conv():
-            options = {"groups": layer.groups, "use_bias": False, "prefix": prefix}
+            options = {"groups": layer.groups, "use_bias": layer.bias, "prefix": prefix}
             return nn.Conv2D(layer.width, layer.kernel, layer.stride, layer.padding, **options)
         case layers.Norm():
             options = {"center": layer.shift, "scale": layer.scale, "prefix": prefix}
             return forms.norm(momentum=layers.NORM_MOMENTUM, epsilon=layer.eps, **options)
         case layers.PReLU():
             return forms.prelu(layer.width, prefix)
+        case layers.ReLU():
+            return nn.Activation("relu", prefix=prefix)
         case layers.ReLU6():
             return nn.HybridLambda(lambda F, x: F.clip(x, 0, 6), prefix=prefix)
         case layers.Flatten():
             return nn.Flatten(prefix=prefix)
         case layers.Dense():
-            return nn.Dense(layer.width, prefix=prefix)
+            return nn.Dense(layer.width, use_bias=layer.bias, prefix=prefix)
         case layers.Bottleneck():
             eps = next(inner.eps for inner in layer.body if isinstance(inner, layers.Norm))
             norm_options = {"epsilon": eps, "momentum": layers.NORM_MOMENTUM}
@@ -139,13 +141,14 @@ class Backbone(mxnet.gluon.HybridBlock):
 
     def __init__(self, architecture: Architecture, forms: Forms) -> None:
         super().__init__(prefix="")
+        self.scaling = architecture.scaling.for_pixels()
         described = architecture.layers
         dropout = next((at for at, layer in enumerate(described) if isinstance(layer, layers.Dropout)), len(described))
         self.body = _chain(described[:dropout], forms)
         self.output = _chain(described[dropout + 1 :], forms)
 
     def hybrid_forward(self, F: Any, images: Tensor, keep: Tensor = None) -> Tensor:
-        features = self.body((images - layers.PIXEL_MEAN) * layers.PIXEL_SCALE)
+        features = self.body((images - self.scaling.mean) * self.scaling.scale)
         if keep is not None:
             features = features * keep * (1 / (1 - DROPOUT))
         return self.output(features)

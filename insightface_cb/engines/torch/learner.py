@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from insightface_cb.engines.torch.devices import Uploader, join_group, open_device
+from insightface_cb.engines.torch.devices import Uploader, can_compile, join_group, open_device
 from insightface_cb.engines.torch.losses import image_quality, summed_loss
 from insightface_cb.engines.torch.networks import embed
 from insightface_cb.engines.torch.optimiser import LOSS_SCALE, LossScale, Parameters
@@ -37,7 +37,7 @@ def _array(tensor: Tensor) -> np.ndarray:
 def _embed(
     network: Architecture, weights: dict[str, Tensor], images: Tensor, keep: Tensor, reduced: torch.dtype | None
 ) -> tuple[Tensor, Tensor]:
-    pixels = images.contiguous(memory_format=torch.channels_last).to(weights["fc1_beta"].dtype)
+    pixels = images.contiguous(memory_format=torch.channels_last).to(next(iter(weights.values())).dtype)
     with torch.autocast(images.device.type, reduced, enabled=reduced is not None):
         return embed(network, weights, pixels, keep)
 
@@ -55,6 +55,7 @@ class Learner:
         state: State,
         devices: Sequence[str],
         group: ProcessGroup,
+        network: Architecture | None = None,
         *,
         compiled: bool | None = None,
     ) -> None:
@@ -62,14 +63,14 @@ class Learner:
         self.training = training
         self.group = group
         self.device = open_device(device)
-        self.architecture = architecture(training.network)
+        self.architecture = network or architecture(training.network)
         self._upload = Uploader(self.device)
         self._load(state)
         self._scale = None
         if training.precision == "fp16":
             self._scale = LossScale(state.get(LOSS_SCALE), self.device)
         if compiled is None:
-            compiled = self.device.type == "cuda" and not training.small
+            compiled = self.device.type == "cuda" and not training.small and can_compile(self.device)
         # In two graphs, so that trainings with other numbers of classes find the backbone's in the cache.
         self._embed = torch.compile(_embed, dynamic=False) if compiled else _embed
         self._loss = torch.compile(summed_loss, dynamic=False) if compiled else summed_loss
@@ -96,7 +97,11 @@ class Learner:
         if self.training.frozen_statistics:  # every micro-batch has the same
             self._fixed |= {name: tensor(name)[0] for name in filter(is_statistic, shapes)}
         self._statistic_widths = {name: shape[0] for name, shape in shapes.items() if is_statistic(name)}
-        self._statistics = torch.cat([tensor(name) for name in self._statistic_widths], dim=1)
+        # A row for each micro-batch, which is empty if the network has no BatchNorm.
+        rows = [tensor(name) for name in self._statistic_widths] or [
+            centres.new_zeros(len(self.training.micro_batch_sizes), 0)
+        ]
+        self._statistics = torch.cat(rows, dim=1)
         self._norms = tensor(NORMS) if NORMS in state else None
 
     def _differentiate(self, batch: Batch, margin: float) -> None:
@@ -157,7 +162,7 @@ class Learner:
     def state(self) -> State:
         tensors = {**self._fixed, **self.parameters.weights}
         tensors |= {momentum_of(name): view for name, view in self.parameters.momentum.items()}
-        statistics = self._statistics.split(list(self._statistic_widths.values()), dim=1)
+        statistics = self._statistics.split_with_sizes(list(self._statistic_widths.values()), dim=1)
         tensors |= dict(zip(self._statistic_widths, statistics, strict=True))
         if self._all_centres:
             tensors[CENTRES], tensors[momentum_of(CENTRES)] = self._all_centres

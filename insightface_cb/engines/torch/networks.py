@@ -51,11 +51,14 @@ class _Pass:
     def _layer(self, layer: layers.Layer, x: Tensor) -> Tensor:
         if isinstance(layer, layers.Conv):
             weight = self.weights[f"{layer.name}_weight"]
-            return functional.conv2d(x, weight, None, layer.stride, layer.padding, groups=layer.groups)
+            bias = self.weights.get(f"{layer.name}_bias")
+            return functional.conv2d(x, weight, bias, layer.stride, layer.padding, groups=layer.groups)
         if isinstance(layer, layers.Norm):
             return self._norm(layer, x)
         if isinstance(layer, layers.PReLU):
             return prelu(x, self.weights[f"{layer.name}_gamma"])
+        if isinstance(layer, layers.ReLU):
+            return functional.relu(x)
         if isinstance(layer, layers.ReLU6):
             return functional.relu6(x)
         if isinstance(layer, layers.Flatten):
@@ -65,7 +68,7 @@ class _Pass:
         if isinstance(layer, layers.Dense):
             weight = self.weights[f"{layer.name}_weight"]
             with torch.autocast(x.device.type, enabled=False):  # its sums are too long for half precision
-                return functional.linear(x.to(weight.dtype), weight, self.weights[f"{layer.name}_bias"])
+                return functional.linear(x.to(weight.dtype), weight, self.weights.get(f"{layer.name}_bias"))
         body = self.through(layer.body, x)
         return body if layer.shortcut is None else body + self.through(layer.shortcut, x)
 
@@ -94,5 +97,6 @@ def embed(
     Those are the batch's, unless `weights` holds running ones.
     """
     forward = _Pass(weights, keep)
-    embeddings = forward.through(architecture.layers, (pixels - layers.PIXEL_MEAN) * layers.PIXEL_SCALE)
-    return embeddings, torch.cat(forward.statistics).detach()
+    scaling = architecture.scaling.for_pixels()
+    embeddings = forward.through(architecture.layers, (pixels - scaling.mean) * scaling.scale)
+    return embeddings.to(pixels.dtype), torch.cat([pixels.new_zeros(0), *forward.statistics]).detach()

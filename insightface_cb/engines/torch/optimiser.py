@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from insightface_cb.specs import Training
+from insightface_cb.training.engine import LARS_EPS
 from insightface_cb.training.layers import Dimensions
 
 _ALIGNMENT = 64  # values; compiled kernels copy an input that starts elsewhere
@@ -49,8 +50,16 @@ class Parameters:
         else:
             torch._foreach_copy_(self._gradients, gradients)
 
+    def _scale_to_weights(self) -> None:
+        """Give each array's gradient the norm of the array."""
+        wanted = torch.stack(torch._foreach_norm(list(self.weights.values())))
+        found = torch.stack(torch._foreach_norm(self._gradients))
+        torch._foreach_mul_(self._gradients, (wanted / (found + LARS_EPS)).unbind())
+
     def descend(self, training: Training, rate: float) -> None:
         """MXNet's SGD. Its momentum includes the rate, so `torch.optim.SGD` would differ after each drop."""
+        if training.optimiser == "lars":
+            self._scale_to_weights()
         self._momentum.mul_(training.momentum)
         self._momentum.add_(self.gradient, alpha=-rate)
         self._momentum.add_(self._weights, alpha=-rate * training.weight_decay)
