@@ -49,7 +49,7 @@ def fine_tuning(crops, trained, tmp_path_factory):
     [
         "pipeline.training.read_pretrained",
         "pipeline.training.pack_subset",
-        "pipeline.training.mean_embeddings",
+        "engines.job.mean_embeddings",
         "training.schedule.margin",
     ],
 )
