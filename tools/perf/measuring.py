@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 import os
+import subprocess
 import sys
 import tempfile
 import threading
@@ -36,6 +37,19 @@ def best_times(
 
 def cpu_times(*works: Callable[[], object], rounds: int = 3) -> list[float]:
     return best_times(*works, rounds=rounds, clock=time.process_time)
+
+
+def children_time() -> float:
+    """A clock for commands: the CPU time of the child processes that have ended."""
+    times = os.times()
+    return times.children_user + times.children_system
+
+
+def run_python(folder: Path, *arguments: object) -> None:
+    command = [sys.executable, *map(str, arguments)]
+    ended = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if ended.returncode:
+        sys.exit(ended.stderr)
 
 
 def show(what: str, measured: str, value: float, target: float, unit: str = "×", *, at_most: bool = False) -> None:

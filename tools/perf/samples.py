@@ -1,6 +1,7 @@
 """The images that the benchmarks work on."""
 
 import argparse
+import sys
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -30,10 +31,22 @@ def _encoded(crops: Path | None, count: int) -> list[bytes]:
     ]
 
 
-def repeating_pack(args: argparse.Namespace, count: int) -> Manifest:
-    """A pack of `count` images, 50 for each identity, that repeats 1,000 crops."""
+def write_crops(folder: Path, crops: Path, count: int) -> int:
+    """The first `count` images of a source, in a folder for each identity. Returns how many identities those are."""
+    source = open_source(crops)
+    if len(source) < count:
+        sys.exit(f"error: {crops} has {len(source):,} images, and {count:,} are needed")
+    reader = ImageReader(source)
+    for row, label in enumerate(source.labels[:count].tolist()):
+        (folder / f"person{label}").mkdir(parents=True, exist_ok=True)
+        (folder / f"person{label}/{row}.jpg").write_bytes(reader.read(row))
+    return len(set(source.labels[:count]))
+
+
+def repeating_pack(args: argparse.Namespace, count: int, depth: int = 50) -> Manifest:
+    """A pack of `count` images, `depth` for each identity, that repeats 1,000 crops."""
     folder = args.scratch / f"pack{count}"
     folder.mkdir()
-    manifest = Manifest.from_rows(((str(at // 50), "") for at in range(count)), folder)
+    manifest = Manifest.from_rows(((str(at // depth), "") for at in range(count)), folder)
     write_pack(folder, manifest, islice(cycle(_encoded(args.crops, min(count, _DISTINCT))), count), {})
     return open_source(folder)
