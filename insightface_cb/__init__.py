@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from insightface_cb.models.embedder import open_model
     from insightface_cb.specs import Balanced, ModelSpec, RandomImages
 
+if os.name == "nt":
+    raise SystemExit("error: insightface_cb does not run under Windows itself. Use WSL.")
 # onnxruntime's wheels report to Microsoft, unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 

@@ -65,6 +65,11 @@ def some(items: Iterable[object], most: int = 3) -> str:
     return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
 
 
+def first_line(error: BaseException) -> str:
+    """Of a library's error, to quote in one of our messages."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 

@@ -102,6 +102,9 @@ class ModelSpec:
     input_range: InputRange = None
     channels: Channels = None
     devices: Devices = None
+    precision: Annotated[
+        str, Option("bf16 is faster on a CPU that has it, and needs OpenVINO", OneOf(("fp32", "bf16")))
+    ] = "fp32"
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -24,9 +24,9 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_runtest_setup(item):
-    for engine in ("mxnet", "torch"):
-        if item.get_closest_marker(engine) and not find_spec(engine):
-            pytest.skip(f"needs {engine}")
+    for package in ("mxnet", "torch", "openvino"):
+        if item.get_closest_marker(package) and not find_spec(package):
+            pytest.skip(f"needs {package}")
 
 
 @pytest.fixture(autouse=True)

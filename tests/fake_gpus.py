@@ -17,6 +17,7 @@ GTX_1080_TI = Card("NVIDIA GeForce GTX 1080 Ti", "6.1", "11264")
 V100 = Card("Tesla V100-SXM2-16GB", "7.0", "16384")
 A100_IN_SLICES = Card("NVIDIA A100-SXM4-40GB", "8.0", "40960", ("3g.20gb", "1g.5gb"))
 H100 = Card("NVIDIA H100 80GB HBM3", "9.0", "81559")
+B200 = Card("NVIDIA B200", "10.0", "183359")
 
 
 def _printing(lines):

@@ -47,13 +47,24 @@ _PLATFORMS = {
 # Prints its real path, and not a virtual environment's link, which may be about to go.
 _PROBE = """
 import ensurepip, os, sys, venv
-if (3, 10) <= sys.version_info[:2] <= (3, {newest}):
+if (3, {oldest}) <= sys.version_info[:2] <= (3, {newest}):
     print(os.path.realpath(getattr(sys, "_base_executable", sys.executable)))
 """
 
 
 def fail(message: str) -> NoReturn:
     sys.exit(f"error: {message}")
+
+
+def engines_here() -> tuple[str, ...]:
+    """Those that this system and processor allow. If there are none, it ends the program."""
+    system, machine = platform.system(), platform.machine()
+    if (system, machine) not in _PLATFORMS:
+        fail(
+            f"insightface_cb runs under Linux on x86-64 or ARM, and macOS on Apple silicon, not {system} on {machine}. "
+            f"Use {'WSL' if system == 'Windows' else 'a Linux container'}."
+        )
+    return _PLATFORMS[system, machine]
 
 
 def _setting(name: str, *values: str) -> str | None:
@@ -79,16 +90,22 @@ def asked_engine(arguments: list[str]) -> str | None:
     engine = _option(arguments, "--engine")
     if engine in _NEWEST_PYTHON:
         return engine
-    if engine is None and _option(arguments, "--precision") in ("bf16", "fp16"):
+    trains = "run" in arguments or not _option(arguments, "--model")  # or else the precision is that model's
+    if engine is None and trains and _option(arguments, "--precision") in ("bf16", "fp16"):
         return "torch"
     return _setting("INSIGHTFACE_CB_ENGINE", *_NEWEST_PYTHON)
 
 
-def find_python(engine: str) -> str | None:
-    """A Python that the engine supports, with its venv module."""
+def oldest_python(build: Build) -> int:
+    """Its minor version. For ARM, onnxruntime has no GPU build under Python 3.10."""
+    return 11 if build.for_gpus and platform.machine() == "aarch64" else 10
+
+
+def find_python(build: Build) -> str | None:
+    """A Python that the build supports, with its venv module."""
     names = [sys.executable, *(f"python3.{minor}" for minor in (12, 11, 10, 13, 14)), "python3", "python"]
     pyenv = Path(os.environ.get("PYENV_ROOT") or os.path.expanduser("~/.pyenv"))
-    probe = _PROBE.format(newest=_NEWEST_PYTHON[engine])
+    probe = _PROBE.format(oldest=oldest_python(build), newest=_NEWEST_PYTHON[build.engine])
     for candidate in [*filter(None, map(shutil.which, names)), *sorted(pyenv.glob("versions/3.1*/bin/python"))]:
         answer = subprocess.run([str(candidate), "-c", probe], capture_output=True, text=True, check=False)
         if answer.returncode == 0 and answer.stdout.strip():
@@ -96,9 +113,9 @@ def find_python(engine: str) -> str | None:
     return None
 
 
-def no_python(engine: str) -> str:
+def no_python(build: Build) -> str:
     return (
-        f"{'MXNet' if engine == 'mxnet' else 'PyTorch'} needs Python 3.10 to 3.{_NEWEST_PYTHON[engine]} "
+        f"{build.title} needs Python 3.{oldest_python(build)} to 3.{_NEWEST_PYTHON[build.engine]} here, "
         "with its venv module, and none was found"
     )
 
@@ -113,9 +130,7 @@ class Machine:
 
     @classmethod
     def here(cls) -> Machine:
-        engines = _PLATFORMS.get((platform.system(), platform.machine()))
-        if not engines:
-            fail("The set-up is for Linux on x86-64 or ARM, and macOS on Apple silicon. Use WSL, or a Linux container.")
+        engines = engines_here()
         wanted = _setting("INSIGHTFACE_CB_BUILD", "cpu", "gpu")
         if wanted == "gpu" and platform.system() != "Linux":
             fail("INSIGHTFACE_CB_BUILD=gpu is for NVIDIA GPUs under Linux. Unset it.")
@@ -127,8 +142,8 @@ class Machine:
             return "MXNet runs only under Linux on x86-64"
         if self.gpus and not any(map(can_drive, self.gpus)):
             return complaint(self.gpus[0])
-        if not installed and not find_python("mxnet") and find_python("torch"):
-            return no_python("mxnet")
+        if not installed and not find_python(MXNET_CPU) and find_python(TORCH_CPU):
+            return no_python(MXNET_CPU)
         return ""
 
     def build(self, engine: str, installed: Build | None) -> Build:
@@ -142,6 +157,9 @@ class Machine:
             return MXNET_GPU if self.wanted or had_gpus or any(map(can_drive, self.gpus)) else MXNET_CPU
         if self.gpus:
             suitable = self._torch_builds()
+            # onnxruntime for CUDA 13 has no code for the B200 and B300. That for CUDA 12 has PTX.
+            if TORCH_CUDA_12 in suitable and any(gpu.capability.startswith("10.") for gpu in self.gpus):
+                return TORCH_CUDA_12
             return installed if installed and installed in suitable else suitable[0]
         if installed and had_gpus:
             return installed

@@ -5,7 +5,6 @@ It runs under any Python from 3.7, with nothing installed. docs/installing.md de
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -16,7 +15,18 @@ from pathlib import Path
 from typing import NoReturn
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from tools.builds import BUILDS, ROOT, Build, Machine, asked_engine, fail, find_python, hardware, no_python
+from tools.builds import (
+    BUILDS,
+    ROOT,
+    Build,
+    Machine,
+    asked_engine,
+    engines_here,
+    fail,
+    find_python,
+    hardware,
+    no_python,
+)
 
 VENV = Path(os.environ.get("INSIGHTFACE_CB_VENV") or ROOT / ".venv").absolute()
 _TORCH_AND_ITS_CUDA = ("torch==", "triton==", "nvidia-", "cuda-")
@@ -63,10 +73,10 @@ class Environment:
         return BUILDS.get(stamp[0]) if stamp else None
 
     def _commands(self, build: Build) -> list[list[str]]:
-        base, uv = find_python(build.engine), shutil.which("uv")
+        base, uv = find_python(build), shutil.which("uv")
         if not (base or uv):
             fail(
-                f"{no_python(build.engine)}. Install one (`apt install python3-venv`, or "
+                f"{no_python(build)}. Install one (`apt install python3-venv`, or "
                 "`conda create -n cb python=3.11`), or install uv, which fetches one."
             )
         pip = [str(self.python), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
@@ -141,6 +151,9 @@ def choose(arguments: list[str], main: Environment) -> tuple[Environment, Build,
 
 
 def prepare(arguments: list[str]) -> Environment:
+    engines_here()
+    import fcntl  # Windows has none, and was just refused
+
     main = Environment(VENV)
     try:
         if not main.stamp_file.exists() and main.command.exists():

@@ -42,7 +42,7 @@ def embed(
 ) -> Embedded:
     """Write the embeddings folder `out`, aligning what is not aligned. `out/failed.csv` lists what gave no vector.
 
-    To choose the model's device, mirror, range or channels, give a `ModelSpec`, or what `open_model` returns.
+    To choose the model's device, precision or preprocessing, give a `ModelSpec`, or what `open_model` returns.
     """
     from insightface_cb.data.sources import open_source
     from insightface_cb.faces import detection

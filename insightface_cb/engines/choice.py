@@ -33,6 +33,8 @@ class Installation(Protocol):
 
     def gpu_obstacle(self, gpu: hardware.Gpu) -> str: ...
 
+    def free_memory(self, gpu: int) -> None: ...
+
 
 # In the order of preference.
 INSTALLATIONS: dict[str, Installation] = {"mxnet": mxnet_installation, "torch": torch_installation}

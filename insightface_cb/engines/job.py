@@ -1,5 +1,6 @@
 """A training on some devices: in this process or, where the engine needs that, in one for each device."""
 
+import gc
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -79,6 +80,10 @@ class Job:
     def run_here(self, devices: list[str], group: ProcessGroup) -> None:
         engine = open_engine(self.training.engine)
         loop.train(self.crops, self.folder, self.training, engine, devices, group, self.monitoring)
+        if devices[0] != CPU:  # scoring may follow in this process, and onnxruntime cannot use the engine's pool
+            gc.collect()
+            for device in devices:
+                INSTALLATIONS[self.training.engine].free_memory(gpu_number(device))
 
 
 @dataclass(frozen=True)

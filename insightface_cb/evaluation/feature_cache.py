@@ -64,7 +64,10 @@ def cached_features(
     if manifest.landmarks is None and _faces_file(cache, images).exists():
         with np.load(_faces_file(cache, images)) as archive:
             manifest = replace(manifest, landmarks=archive["detected"])
-    path = cache / f"{digest([ALIGNMENT_VERSION, embedder.fingerprint, images])}.npy"
+    key = [ALIGNMENT_VERSION, embedder.fingerprint, images]
+    if getattr(embedder, "precision", None) == "bf16":  # recipes share this cache, and score in fp32
+        key.append("bf16")
+    path = cache / f"{digest(key)}.npy"
     cropper = Cropper(manifest, detector)
     with locked(path):
         features = embed_rows(cropper, embedder, path)

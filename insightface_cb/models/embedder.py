@@ -28,6 +28,10 @@ class Mirrored:
         return self.model.files
 
     @property
+    def precision(self) -> str:
+        return self.model.precision
+
+    @property
     def fingerprint(self) -> str:
         return f"{self.model.fingerprint}+mirror"
 
@@ -61,7 +65,14 @@ def as_embedder(model: ModelLike) -> Embedder:
     if not isinstance(model, ModelSpec):
         return model
     device = inference_device(model.devices)
-    return open_model(model.path, device, mirror=model.mirror, input_range=model.input_range, channels=model.channels)
+    return open_model(
+        model.path,
+        device,
+        mirror=model.mirror,
+        input_range=model.input_range,
+        channels=model.channels,
+        precision=model.precision,
+    )
 
 
 def open_model(
@@ -71,6 +82,7 @@ def open_model(
     mirror: bool = True,
     input_range: str | None = None,
     channels: str | None = None,
+    precision: str = "fp32",
 ) -> Embedder:
     """Open a training folder, an InsightFace `prefix,epoch`, an arcface_torch `model.pt` or an `.onnx` file.
 
@@ -79,9 +91,11 @@ def open_model(
         mirror: add the embedding of each crop's mirror image.
         input_range: what an ONNX model takes: "0..255", "0..1" or "-1..1". By default it is tried on faces.
         channels: "rgb", the default, or "bgr".
+        precision: "fp32", or "bf16", which needs OpenVINO and is faster on a CPU with such instructions.
     """
     number = re.fullmatch(r"gpu:(\d+)", device)
     if not number and device != CPU:
         raise UserError(f'There is no {option("device", device)}. Give "cpu", or a GPU such as "gpu:0".')
-    opened = open_files(model_files(model), int(number[1]) if number else None, input_range, channels)
+    precision = ModelSpec(model, precision=precision).precision  # checked as the command checks it
+    opened = open_files(model_files(model), int(number[1]) if number else None, input_range, channels, precision)
     return Mirrored(opened) if mirror else opened

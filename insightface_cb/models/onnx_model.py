@@ -1,6 +1,7 @@
 """Any ONNX face model as an embedder."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -8,22 +9,28 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from insightface_cb.errors import UserError, option
+from insightface_cb.errors import UserError, first_line, option
+from insightface_cb.metrics.vectors import unit
+from insightface_cb.models import bf16
 from insightface_cb.models.checkpoints import is_our_training
 from insightface_cb.models.graphs import OnnxGraph, as_convolutions, cannot_run, read_onnx_graph
 from insightface_cb.models.preprocessing import Preprocessing, choose_preprocessing, guessed_range
 from insightface_cb.models.trials import FEWEST_DIMENSIONS, find_defect, not_for_recognition, trial_faces
 from insightface_cb.specs import CROP
+from insightface_cb.system.devices import note_cpu_instead
 from insightface_cb.system.files import digest_files
 from insightface_cb.system.hardware import cores
 from insightface_cb.system.progress import note
-from insightface_cb.system.runtime import has_cuda, session
+from insightface_cb.system.runtime import cuda_obstacle, session
 
 _CPU_BATCH = 4  # larger batches fall out of the cache
 _GPU_BATCH = 64
 _ROUNDING = 0.02  # of the distance between two faces: more than a GPU's half precision makes
+_BF16_ROUNDING = 0.1  # likewise. A cosine of 0.999 with the exact vector is about 0.03
 _NARROW = (CROP, 96)  # SphereFace's crops: the middle of ours
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
+
+Session = Callable[[np.ndarray], list[np.ndarray]]  # a batch -> the outputs
 
 
 def _threads() -> int:
@@ -31,12 +38,8 @@ def _threads() -> int:
     return int(wanted) if wanted.isdigit() else cores()
 
 
-def _content(graph: OnnxGraph, on_cpu: bool) -> bytes | str:
-    if graph.weight_files:
-        return str(graph.path)  # onnxruntime finds them beside it
-    if on_cpu and graph.model.ir_version > 3:  # older ones must list their weights as inputs
-        as_convolutions(graph.model.graph)
-    return graph.model.SerializeToString()
+def _content(graph: OnnxGraph) -> bytes | str:
+    return str(graph.path) if graph.weight_files else graph.model.SerializeToString()  # the weights lie beside it
 
 
 def _check_outputs(path: Path, outputs: list[np.ndarray], crops: int) -> None:
@@ -57,14 +60,15 @@ class Network:
 
     def __init__(self, graph: OnnxGraph, gpu: int | None = None) -> None:
         self._path = graph.path
-        if gpu is not None and not has_cuda(gpu):
-            note(f"{graph.path} runs on the CPU, as onnxruntime cannot use GPU {gpu}. See docs/gpus-and-clusters.md.")
-            gpu = None
+        self._on_gpu = gpu is not None
         try:
-            self._session = session(_content(graph, on_cpu=gpu is None), _threads(), gpu)
+            if not self._on_gpu and not graph.weight_files and graph.model.ir_version > 3:
+                as_convolutions(graph.model.graph)  # older versions must list their weights as inputs
+            opened = session(_content(graph), _threads(), gpu)
         except Exception as error:  # onnxruntime's errors share no narrower class
             raise cannot_run(graph.path, error) from None
-        image, *others = self._session.get_inputs()
+        image, *others = opened.get_inputs()
+        self._session: Session = lambda batch: opened.run(None, {image.name: batch})
         shape = [size if isinstance(size, int) and size > 0 else 0 for size in image.shape]
         self._channels_last = shape[-1:] == [3]
         self._sides = tuple(side or CROP for side in (shape[1:3] if self._channels_last else shape[2:]))
@@ -73,10 +77,8 @@ class Network:
             raise UserError(
                 f"{graph.path} takes {image.shape}. Give a recognition model: colour crops in, vectors out."
             )
-        self._input = image.name
         self._type = _TYPES[image.type]
         self._declared_batch = shape[0]
-        self._fastest_batch = _CPU_BATCH if gpu is None else _GPU_BATCH
         self._fewest, outputs = self._first_run()
         self._most = self._fewest  # until `try_batches`
         _check_outputs(graph.path, outputs, self._fewest)
@@ -85,7 +87,7 @@ class Network:
         if not self._channels_last:
             batch = batch.transpose(0, 3, 1, 2)
         try:
-            return self._session.run(None, {self._input: np.ascontiguousarray(batch, self._type)})
+            return self._session(np.ascontiguousarray(batch, self._type))
         except Exception as error:
             raise cannot_run(self._path, error) from None
 
@@ -122,8 +124,27 @@ class Network:
             return
         if together[-1].shape != alone.shape:
             return
-        if np.linalg.norm(together[-1] - alone) < _ROUNDING * np.linalg.norm(together[0] - alone):
-            self._most = self._fastest_batch
+        if not np.linalg.norm(together[-1] - alone) < _ROUNDING * np.linalg.norm(together[0] - alone):
+            return
+        self._most = _CPU_BATCH
+        if self._on_gpu:  # there, each new shape has its convolutions planned again, so all are padded to one
+            self._fewest = self._most = _GPU_BATCH
+
+    def try_bf16(self, content: bytes | str, preprocessing: Preprocessing) -> str:
+        """Run in bf16 from now on, if that gives nearly the same vectors. If not, returns why."""
+        faces = trial_faces()[:_CPU_BATCH]
+        exact = unit(self(preprocessing, faces))
+        in_fp32 = self._session
+        try:
+            self._session = bf16.Bf16Session(content, _threads())
+            error = np.linalg.norm(unit(self(preprocessing, faces)) - exact, axis=1).max()
+            if error < _BF16_ROUNDING * np.linalg.norm(exact[1:] - exact[0], axis=1).mean():
+                return ""
+            obstacle = "bf16 changes its vectors too much"
+        except (RuntimeError, UserError) as failure:
+            obstacle = f"OpenVINO cannot run it ({first_line(failure.__context__ or failure)})"
+        self._session = in_fp32
+        return obstacle
 
     def __call__(self, preprocessing: Preprocessing, crops: np.ndarray) -> np.ndarray:
         starts = range(0, len(crops), self._most)
@@ -137,6 +158,7 @@ class OnnxModel:
     preprocessing: Preprocessing
     fingerprint: str
     files: tuple[Path, ...]
+    precision: str  # that it really runs in
 
     def __call__(self, crops: np.ndarray) -> np.ndarray:
         return self.network(self.preprocessing, crops)
@@ -158,10 +180,35 @@ def _fingerprint(graph: OnnxGraph, preprocessing: Preprocessing) -> str:
     return text
 
 
-def open_files(files: list[Path], gpu: int | None, input_range: str | None, channels: str | None) -> OnnxModel:
-    """`files` are a MODEL's."""
+def _network(graph: OnnxGraph, gpu: int | None) -> Network:
+    """On the GPU if this very model runs there, and else on the CPU, with a note."""
+    if gpu is None:
+        return Network(graph)
+    obstacle = cuda_obstacle(gpu)
+    if not obstacle:
+        try:
+            return Network(graph, gpu)
+        except UserError as error:
+            obstacle = f"{graph.path} fails there: {first_line(error.__context__ or error)}"
+    network = Network(graph)  # first, as the model may run nowhere
+    note_cpu_instead(gpu, obstacle)
+    return network
+
+
+def _bf16_obstacle(gpu: int | None) -> str:
+    if gpu is not None:
+        return f"{option('precision', 'bf16')} is for {option('devices', 'cpu')}"
+    return "" if bf16.cpu_has_bf16() else "this CPU has no bf16 instructions"
+
+
+def open_files(
+    files: list[Path], gpu: int | None, input_range: str | None, channels: str | None, precision: str
+) -> OnnxModel:
+    """`files` are a MODEL's. It is judged in fp32, so that its fingerprint does not depend on the precision."""
+    obstacle = _bf16_obstacle(gpu) if precision == "bf16" else ""
     graph = read_onnx_graph(files)
-    network = Network(graph, gpu)
+    for_bf16 = _content(graph) if precision == "bf16" and not obstacle else None  # before it is rewritten
+    network = _network(graph, gpu)
     preprocessing = choose_preprocessing(graph, network, input_range, channels)
     defect = find_defect(partial(network, preprocessing))
     if defect and is_our_training(graph.path):  # a training that failed is a result too, and gets its score
@@ -170,4 +217,10 @@ def open_files(files: list[Path], gpu: int | None, input_range: str | None, chan
         remedy = f", or check {option('input_range', input_range)}" if input_range else ""
         raise not_for_recognition(graph.path, defect, remedy)
     network.try_batches(preprocessing)
-    return OnnxModel(network, preprocessing, _fingerprint(graph, preprocessing), tuple(map(Path.absolute, files)))
+    if for_bf16:
+        obstacle = network.try_bf16(for_bf16, preprocessing)
+    if obstacle:
+        note(f"{graph.path} runs in fp32, as {obstacle}.")
+        precision = "fp32"
+    absolute = tuple(map(Path.absolute, files))
+    return OnnxModel(network, preprocessing, _fingerprint(graph, preprocessing), absolute, precision)

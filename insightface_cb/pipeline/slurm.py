@@ -19,7 +19,7 @@ from insightface_cb.pipeline import sbatch
 from insightface_cb.pipeline.local import devices_for, missing_trainings, threads_for
 from insightface_cb.pipeline.steps import Task
 from insightface_cb.system import hardware, runtime
-from insightface_cb.system.devices import CPU, asks_for_cpu
+from insightface_cb.system.devices import CPU, asks_for_cpu, note_cpu_instead
 from insightface_cb.system.progress import note
 from insightface_cb.system.worker import Worker
 
@@ -110,6 +110,8 @@ class Cluster:
         if not self.on_gpus(tasks):
             for training in missing_trainings(tasks):
                 check_cpu_can_finish(training, self.devices)
+        elif not runtime.has_cuda_build():  # the jobs would say so only in their logs
+            note_cpu_instead(0, runtime.cuda_obstacle(0))
 
     def submit(self, tasks: Sequence[Task]) -> dict[Any, Task]:
         """submitit's job for each task."""

@@ -28,7 +28,7 @@ from insightface_cb.pipeline.store import Store
 from insightface_cb.specs import Balanced, ModelSpec, Subset, Training, key_of
 from insightface_cb.standin import sets
 from insightface_cb.system import files
-from insightface_cb.system.devices import CPU
+from insightface_cb.system.devices import CPU, warn_of_scoring_on_cpu
 from insightface_cb.system.progress import note
 from insightface_cb.training import folder as runs
 from insightface_cb.training.saved_model import save_untrained
@@ -231,6 +231,8 @@ class Task:
         return class_weight_scores(features, manifest, np.load(self.models[0].place / runs.CENTRES))
 
     def run(self, devices: list[str]) -> None:
+        if self.unscored and not all(model.ready for model in self.models):
+            warn_of_scoring_on_cpu(devices[0])
         for model in self.models:
             model.ensure(self.store, devices)
         if missing := self.unscored:

@@ -19,7 +19,7 @@ from insightface_cb.models.embedder import open_model
 from insightface_cb.models.fine_tuning import Pretrained, read_pretrained
 from insightface_cb.specs import Balanced, ModelSpec, Training
 from insightface_cb.system import files, outputs
-from insightface_cb.system.devices import CPU, inference_device
+from insightface_cb.system.devices import CPU, inference_device, warn_of_scoring_on_cpu
 from insightface_cb.system.files import AnyPath
 from insightface_cb.system.progress import note
 from insightface_cb.training import folder as runs
@@ -129,6 +129,8 @@ def _prepare(
     if devices[0] == CPU:
         check_cpu_can_finish(training, request.devices)
     validation = _validation(request) if group.leads else None
+    if validation:
+        warn_of_scoring_on_cpu(devices[0])
 
     copied = not holds_crops(ImageReader(manifest))
     if group.leads:

@@ -2,10 +2,12 @@
 
 import os
 import re
+from functools import cache
 
 from insightface_cb.errors import UserError, option
 from insightface_cb.system import hardware
 from insightface_cb.system.progress import note
+from insightface_cb.system.worker import Worker
 
 CPU = "cpu"
 
@@ -44,11 +46,42 @@ def named_devices(wanted: str, found: list[hardware.Gpu]) -> list[str]:
     return [f"gpu:{number}" for number in numbers]
 
 
+@cache
+def note_cpu_instead(gpu: int, obstacle: str) -> None:
+    note(
+        f"Models are run on the CPU, and not on GPU {gpu}, as {obstacle}. For a ResNet that is about 20 core-minutes "
+        f"on LFW, and 36 core-hours on IJB-C and MegaFace. See docs/installing.md."
+    )
+
+
+def _runs_models(gpu: int) -> bool:
+    from insightface_cb.system.runtime import cuda_obstacle
+
+    obstacle = cuda_obstacle(gpu)
+    if obstacle:
+        note_cpu_instead(gpu, obstacle)
+    return not obstacle
+
+
 def inference_device(wanted: str | None = None) -> str:
     """Where a finished model runs: by default on a GPU, whenever onnxruntime really has one."""
-    from insightface_cb.system.runtime import has_cuda
-
     found = hardware.gpus()
     if wanted is not None:
         return named_devices(wanted, found)[0]
-    return "gpu:0" if found and has_cuda(0) else CPU
+    return "gpu:0" if found and _runs_models(0) else CPU
+
+
+class _ScoringTrial:
+    label = "trying onnxruntime on the GPU"
+
+    def run(self, devices: list[str]) -> None:
+        _runs_models(gpu_number(devices[0]))
+
+
+def warn_of_scoring_on_cpu(device: str) -> None:
+    """Before a training whose model will be scored on `device`.
+
+    The trial has a process of its own, so that it leaves nothing in the GPU's memory.
+    """
+    if device != CPU:
+        Worker(_ScoringTrial(), [device]).wait(note)

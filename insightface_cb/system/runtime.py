@@ -4,52 +4,63 @@ import io
 from contextlib import redirect_stdout
 from functools import cache
 
+import numpy as np
 import onnxruntime
 
+from insightface_cb.errors import first_line
 from insightface_cb.system.hardware import driver_has_a_gpu, preload_cuda11
 
+_CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
+_TRIAL_SHAPE = (1, 1, 1, 1)
+
+
+def _load_cuda_libraries() -> None:
+    if hasattr(onnxruntime, "preload_dlls"):  # from 1.21: finds the CUDA libraries that pip installed
+        onnxruntime.preload_dlls()
+    elif driver_has_a_gpu():  # without one, 1.18 crashes the process as it loads its CUDA provider
+        preload_cuda11()
+    else:
+        raise RuntimeError("CUDA does not start")
 
 
 def session(model: bytes | str, threads: int, gpu: int | None = None) -> onnxruntime.InferenceSession:
+    """It runs where it is asked to, or fails. By itself, onnxruntime would take the CPU."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the image readers need the cores too
-    providers: list[tuple[str, dict[str, int]]] = [("CPUExecutionProvider", {})]
-    if gpu is not None:
-        providers.insert(0, (_CUDA, {"device_id": gpu}))
-    return onnxruntime.InferenceSession(model, options, providers=providers)
+    if gpu is None:
+        return onnxruntime.InferenceSession(model, options, providers=[_CPU])
+    with redirect_stdout(io.StringIO()):  # it prints its failures where our results go
+        _load_cuda_libraries()
+        opened = onnxruntime.InferenceSession(model, options, [(_CUDA, {"device_id": gpu}), _CPU], enable_fallback=0)
+    if _CUDA not in opened.get_providers():
+        raise RuntimeError("its CUDA provider does not load, as where CUDA's or cuDNN's libraries are missing")
+    return opened
 
 
 def has_cuda_build() -> bool:
     return _CUDA in onnxruntime.get_available_providers()
 
 
-@cache
-def has_cuda(gpu: int = 0) -> bool:
-    """Whether a convolution really runs on that GPU.
-
-    onnxruntime lists its CUDA provider also where the libraries or the driver are missing, and then takes the CPU.
-    """
-    if not has_cuda_build():
-        return False
-    import numpy as np
+def _trial_model() -> bytes:
+    """A Conv runs through cuDNN even on a card that the build has no code for. A PRelu needs onnxruntime's own."""
     from onnx import TensorProto, helper
 
-    source, result = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 1, 1, 1]) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Conv", ["x", "x"], ["y"])], "trial", [source], [result])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
+    source, result = (helper.make_tensor_value_info(name, TensorProto.FLOAT, _TRIAL_SHAPE) for name in "xz")
+    nodes = [helper.make_node("Conv", ["x", "x"], ["y"]), helper.make_node("PRelu", ["y", "x"], ["z"])]
+    graph = helper.make_graph(nodes, "trial", [source], [result])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7).SerializeToString()
+
+
+@cache
+def cuda_obstacle(gpu: int) -> str:
+    """Why onnxruntime cannot run a model on that GPU. Empty if it can."""
+    if not has_cuda_build():
+        return "this environment has onnxruntime's CPU build"
     try:
-        with redirect_stdout(io.StringIO()):  # it prints its failures where our results go
-            if hasattr(onnxruntime, "preload_dlls"):  # from 1.21: finds the CUDA libraries that pip installed
-                onnxruntime.preload_dlls()
-            elif driver_has_a_gpu():  # without one, 1.18 crashes the process as it loads its CUDA provider
-                preload_cuda11()
-            else:
-                return False
-            trial = session(model.SerializeToString(), 1, gpu)
-            trial.run(None, {"x": np.ones((1, 1, 1, 1), np.float32)})
-    except Exception:  # onnxruntime's errors share no narrower class
-        return False
-    return _CUDA in trial.get_providers()
+        (result,) = session(_trial_model(), 1, gpu).run(None, {"x": np.full(_TRIAL_SHAPE, 2, np.float32)})
+    except Exception as error:  # onnxruntime's errors share no narrower class
+        return f"onnxruntime fails there: {first_line(error)}"
+    return "" if result.item() == 4 else "onnxruntime computes wrong numbers there"

@@ -4,6 +4,7 @@ The engine carries the gradients, but may hang when a worker goes. So every work
 rank 0, and exits when that breaks.
 """
 
+import ipaddress
 import json
 import os
 import queue
@@ -36,6 +37,10 @@ class Ranks:
     port: int = _DEFAULT_PORT
 
 
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
 def free_port(host: str) -> int:
     with socket.create_server((host, 0)) as server:
         return server.getsockname()[1]
@@ -56,6 +61,8 @@ def _from_slurm() -> Ranks:
     env = os.environ
     rank = int(env["SLURM_PROCID"])
     host = env.get("MASTER_ADDR")
+    if not host and env.get("SLURM_STEP_NUM_NODES") == "1":
+        host = LOOPBACK
     if not host:
         nodes = env.get("SLURM_STEP_NODELIST") or env["SLURM_JOB_NODELIST"]
         host = subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[0]
@@ -68,7 +75,9 @@ def read_ranks() -> Ranks:
     try:
         if "WORLD_SIZE" in env:
             port = int(env.get("MASTER_PORT", _DEFAULT_PORT))
-            ranks = Ranks(int(env["RANK"]), int(env["WORLD_SIZE"]), env["MASTER_ADDR"], port)
+            on_one_machine = env.get("LOCAL_WORLD_SIZE") == env["WORLD_SIZE"]
+            host = LOOPBACK if on_one_machine else env["MASTER_ADDR"]
+            ranks = Ranks(int(env["RANK"]), int(env["WORLD_SIZE"]), host, port)
         else:
             ranks = _from_slurm()
     except (KeyError, ValueError) as error:
@@ -99,7 +108,8 @@ class ProcessGroup:
     @property
     def address(self) -> str:
         """Where the others reach this worker."""
-        return self._links[0].getsockname()[0]
+        own = self._links[0].getsockname()[0]
+        return self.host if is_loopback(own) else own
 
     @classmethod
     def join(cls, ranks: Ranks) -> "ProcessGroup":
@@ -108,7 +118,10 @@ class ProcessGroup:
         port = ranks.port + 1
         try:
             group = cls(ranks.rank, ranks.size, socket.gethostbyname(ranks.host))
-            group._links = _accept(group.host, port, group.size - 1) if group.leads else [_connect(group.host, port)]
+            if group.leads:
+                group._links = _accept(_listening_address(ranks.host, group.host), port, group.size - 1)
+            else:
+                group._links = [_connect(group.host, port)]
         except OSError as error:
             raise UserError(
                 f"Worker {ranks.rank} of {ranks.size} could not meet the others at {ranks.host}:{port} ({error}). "
@@ -116,6 +129,9 @@ class ProcessGroup:
             ) from None
         for link in group._links:
             group._watch(link)
+        # Rank 0's address is the one at which other machines have reached it.
+        ends = [link.getsockname()[0] for link in group._links]
+        group.host = group.gather(min(ends, key=is_loopback))[0]
         return group
 
     def _watch(self, link: socket.socket) -> None:
@@ -192,6 +208,12 @@ def _receive(inbox: queue.Queue[bytes]) -> Any:
         inbox.put(line)
         raise Interrupted("Another worker was stopped. Repeat the command to go on.")
     return json.loads(line)
+
+
+def _listening_address(name: str, resolved: str) -> str:
+    """Debian maps a machine's own name to 127.0.1.1, which the others do not see. Then listen on all addresses."""
+    means_loopback = name in (resolved, "localhost")
+    return "" if is_loopback(resolved) and not means_loopback else resolved
 
 
 def _accept(host: str, port: int, count: int) -> list[socket.socket]:

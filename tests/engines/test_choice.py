@@ -78,10 +78,13 @@ def test_a_login_node_needs_no_driver(machine, builds, engine):
 
 
 @pytest.mark.parametrize("works", [True, False])
-def test_finished_models_follow_onnxruntime_and_not_mxnet(machine, monkeypatch, works):
+def test_finished_models_follow_onnxruntime_and_not_mxnet(machine, monkeypatch, capsys, works):
     machine([H100], "mxnet")
-    monkeypatch.setattr(runtime, "has_cuda", lambda _: works)
+    devices.note_cpu_instead.cache_clear()
+    monkeypatch.setattr(runtime, "cuda_obstacle", lambda _: "" if works else "it is broken")
     assert devices.inference_device() == ("gpu:0" if works else "cpu")
+    said = capsys.readouterr().err
+    assert said == "" if works else "as it is broken" in said and "core-hours" in said
 
 
 def test_the_cuda_build_without_a_driver_stops_a_recipe_before_any_work(machine, cli):

@@ -62,6 +62,23 @@ def test_the_step_compiles_without_breaks_and_a_new_rate_or_margin_compiles_noth
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2
 
 
+@pytest.mark.parametrize("works", [True, False])
+def test_a_compiler_that_fails_is_found_and_named(monkeypatch, capsys, works):
+    import torch
+
+    from insightface_cb.engines.torch.devices import can_compile
+
+    def backend(graph, _inputs):
+        if not works:
+            raise RuntimeError("Failed to find C compiler")
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    assert can_compile.__wrapped__(torch.device("cpu")) == works
+    said = capsys.readouterr().err
+    assert said == "" if works else "find C compiler" in said and "trains eagerly" in said
+
+
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
 @pytest.mark.filterwarnings("error:An output .* was resized")
 def test_the_gpu_checks_comparison_holds_on_the_cpu(tmp_path):

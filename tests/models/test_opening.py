@@ -14,7 +14,6 @@ from onnx import TensorProto, helper, numpy_helper
 from insightface_cb.commands.models import embed, export
 from insightface_cb.errors import UserError
 from insightface_cb.models.embedder import open_model
-from insightface_cb.system import runtime
 from insightface_cb.system.digests import same_model
 
 CROPS = np.array([face(person) for person in range(5)])
@@ -166,19 +165,6 @@ def test_a_released_training_keeps_its_fingerprint():
     folder = Path(__file__).parents[1] / "release/v1"
     stored = json.loads((folder / "embeddings/meta.json").read_text())["model"]
     assert open_model(folder / "finished").fingerprint == stored
-
-
-@pytest.mark.filterwarnings("ignore:Specified provider")
-def test_a_cuda_provider_that_is_listed_but_does_not_load_leaves_the_cpu(onnx_model, monkeypatch, capsys):
-    if runtime.has_cuda():
-        pytest.skip("it loads here")
-    listed = ["CUDAExecutionProvider", "CPUExecutionProvider"]
-    monkeypatch.setattr(runtime.onnxruntime, "get_available_providers", lambda: listed)
-    runtime.has_cuda.cache_clear()
-    np.testing.assert_allclose(vectors(onnx_model, device="gpu:0"), project(CROPS), atol=1e-3)
-    printed = capsys.readouterr()
-    assert printed.out == ""
-    assert "runs on the CPU" in printed.err
 
 
 def test_the_library_takes_strings_and_gives_the_vectors(crops, onnx_model):

@@ -30,7 +30,7 @@ def test_rows_are_spread_over_the_gpus_of_their_engine(monkeypatch, tmp_path):
 def test_scoring_needs_no_engine(monkeypatch, tmp_path, has_cuda, slots):
     show_gpus(monkeypatch, tmp_path, [H100] * 2)
     monkeypatch.setattr(choice, "INSTALLATIONS", {})
-    monkeypatch.setattr("insightface_cb.system.runtime.has_cuda", lambda gpu: has_cuda)
+    monkeypatch.setattr("insightface_cb.system.runtime.cuda_obstacle", lambda gpu: "" if has_cuda else "it fails")
     assert local.plan_slots(tasks(1, None), None) == slots
 
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from fake_gpus import GTX_1080_TI, H100, V100, show_gpus
+from fake_gpus import B200, GTX_1080_TI, H100, V100, show_gpus
 from helpers import ROOT
 
 from tools import builds, environment
@@ -22,7 +22,7 @@ def chosen(monkeypatch, tmp_path):
         monkeypatch.delenv("INSIGHTFACE_CB_ENGINE", raising=False)
         monkeypatch.setattr(builds.platform, "system", lambda: system[0])
         monkeypatch.setattr(builds.platform, "machine", lambda: system[1])
-        monkeypatch.setattr(builds, "find_python", lambda engine: "python" if engine in pythons else None)
+        monkeypatch.setattr(builds, "find_python", lambda build: "python" if build.engine in pythons else None)
         for folder, name in (has or {}).items():
             (tmp_path / folder).mkdir()
             (tmp_path / folder / "insightface_cb.stamp").write_text(f"{name} headless 0")
@@ -47,6 +47,10 @@ def chosen(monkeypatch, tmp_path):
         ({"gpus": [H100], "driver": "535.54"}, ".venv", "torch-cuda12"),
         ({"gpus": [H100], "has": {".venv": "torch-cuda12"}}, ".venv", "torch-cuda12"),
         ({"gpus": [H100], "has": {".venv": "gpu"}}, ".venv-torch", "torch-cuda13"),
+        ({"gpus": [H100, B200], "has": {".venv": "torch-cuda13"}}, ".venv", "torch-cuda12"),
+        ({"gpus": [B200], "system": ARM}, ".venv", "torch-cuda13"),  # the only one for ARM
+        ({"command": "embed a b --model m --precision bf16"}, ".venv", "cpu"),
+        ({"command": "run a --model m --precision bf16"}, ".venv-torch", "torch"),
         ({"pythons": ()}, ".venv", "cpu"),  # uv may fetch one
         # A cluster's login node.
         ({"build": "gpu"}, ".venv", "gpu"),
@@ -81,6 +85,7 @@ def test_where_mxnet_cannot_run_the_set_up_takes_pytorch_and_says_why(chosen, ma
         ({"gpus": [GTX_1080_TI], "command": "--engine torch"}, "GTX 1080 Ti under driver 580"),
         ({"gpus": [V100], "driver": "470.57", "command": "--engine torch"}, "need NVIDIA's driver 525"),
         ({"system": MAC, "command": "--engine mxnet"}, "Use --engine torch"),
+        ({"system": ("Darwin", "x86_64")}, "not Darwin on x86_64. Use a Linux container"),
         ({"build": "cuda"}, "Set it to cpu or gpu"),
     ],
 )
@@ -105,6 +110,34 @@ def test_each_lock_has_one_engine_one_onnxruntime_and_one_opencv(lock, expected)
     rivals = {name for name in names if name.startswith(("mxnet", "torch", "onnxruntime", "opencv"))}
     assert rivals == {*expected, "opencv-python-headless"}
     assert "/" not in pins  # no address or path
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "runpy.run_path('tools/environment.py', run_name='__main__')",
+        "runpy.run_path('setup.py')",
+        "os.name = 'nt'; import insightface_cb",
+    ],
+)
+def test_windows_gets_one_message(start):
+    windows = "import os, platform, runpy, sys; sys.modules['fcntl'] = None; platform.system = lambda: 'Windows'"
+    ended = subprocess.run([sys.executable, "-c", f"{windows}; {start}"], cwd=ROOT, capture_output=True, text=True)
+    (line,) = ended.stderr.splitlines()
+    assert line.startswith("error: ") and "Use WSL" in line
+
+
+def test_a_gpu_on_arm_needs_python_3_11(monkeypatch, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nexec {sys.executable} -c "import ensurepip, sys; sys.version_info = (3, 10); $2"\n')
+    python.chmod(0o755)
+    monkeypatch.setattr(builds.shutil, "which", lambda name: str(python) if name == "python3" else None)
+    monkeypatch.setenv("PYENV_ROOT", str(tmp_path))
+    monkeypatch.setattr(builds.platform, "machine", lambda: "aarch64")
+    assert builds.find_python(builds.TORCH_CPU)
+    with pytest.raises(SystemExit, match=r"needs Python 3\.11 to 3\.14 here"):
+        environment.Environment(tmp_path / ".venv").update(builds.TORCH_CUDA_13, "")
+    assert not (tmp_path / ".venv").exists()
 
 
 def test_the_set_up_needs_no_recent_python_and_no_library():

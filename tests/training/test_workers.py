@@ -1,5 +1,7 @@
-"""One training in several processes, on loopback."""
+"""One training in several processes: on loopback, or in network namespaces that lead nowhere else."""
 
+import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,6 +13,7 @@ from helpers import free_ports, wait_for, write_bin
 
 from insightface_cb.errors import INTERRUPTED, PEER_STOPPED
 from insightface_cb.training import folder as runs
+from insightface_cb.training import process_group
 
 OUT = Path("out")
 
@@ -65,6 +68,66 @@ def test_torchrun_starts_the_workers(pack, cli):
     assert (done.returncode, done.stdout.count("3 steps")) == (0, 1), done.stderr
     cli("train", pack, "alone", *options)
     assert_identical(OUT, "alone")
+
+
+@pytest.fixture
+def on_node(tmp_path):
+    """Start a command on node 0 or 1. They share one cable, and each maps its own name to 127.0.1.1, as Debian does."""
+    if not (shutil.which("ip") and shutil.which("unshare")):
+        pytest.skip("needs iproute2 and unshare")
+    spaces = [f"insightface-cb-{os.getpid()}-{node}" for node in (0, 1)]
+    steps = [f"netns add {space}" for space in spaces]
+    steps.append(f"-n {spaces[0]} link add cable type veth peer name cable netns {spaces[1]}")
+    for node, space in enumerate(spaces):
+        steps += [f"-n {space} address add 192.0.2.{node + 1}/24 dev cable"]
+        steps += [f"-n {space} link set {link} up" for link in ("lo", "cable")]
+        hosts = f"127.0.0.1 localhost\n127.0.1.1 node{node}\n192.0.2.{2 - node} node{1 - node}\n"
+        (tmp_path / f"hosts{node}").write_text(hosts)
+    started = []
+
+    def start(node, *command, env):
+        private = ["ip", "netns", "exec", spaces[node], "unshare", "--uts", "--mount", "--propagation", "private"]
+        script = f'mount --bind hosts{node} /etc/hosts && hostname node{node} && exec "$@"'
+        arguments = [*private, "sh", "-c", script, "sh", *map(str, command)]
+        started.append(subprocess.Popen(arguments, env={**os.environ, **env}))
+        return started[-1]
+
+    try:
+        for step in steps:
+            done = subprocess.run(["ip", *step.split()], capture_output=True, text=True)
+            if done.returncode:
+                pytest.skip(f"cannot make network namespaces: {done.stderr.strip()}")
+        if start(0, "true", env={}).wait():
+            pytest.skip("cannot give a namespace its own name and /etc/hosts")
+        yield start
+    finally:
+        for process in started:
+            process.kill()
+            process.wait()
+        for space in spaces:
+            subprocess.run(["ip", "netns", "delete", space], capture_output=True)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_two_nodes_meet_though_rank_0s_name_is_loopback_to_itself(on_node, pack, engine):
+    options = ["--network=tiny", "--steps=2", "--batch-size=6", "--distributed", f"--engine={engine}"]
+    command = [sys.executable, "-m", "insightface_cb", "train", pack, OUT, *options]
+    meeting = {"WORLD_SIZE": "3", "MASTER_ADDR": "node0"}
+    group = [on_node(node, *command, env={**meeting, "RANK": str(rank)}) for rank, node in enumerate((0, 0, 1))]
+    assert [worker.wait(240) for worker in group] == [0, 0, 0]
+    assert len(runs.read_losses(OUT)) == 2
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=node0",
+        "SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_JOB_ID=7 SLURM_STEP_NUM_NODES=1 SLURM_STEP_NODELIST=node0",
+    ],
+)
+def test_workers_known_to_share_a_machine_meet_on_loopback(monkeypatch, variables):
+    monkeypatch.setattr(os, "environ", dict(item.split("=") for item in variables.split()))
+    assert process_group.read_ranks().host == "127.0.0.1"
 
 
 def test_one_of_several_workers_does_not_train_alone(pack, cli, monkeypatch):

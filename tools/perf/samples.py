@@ -1,7 +1,6 @@
 """The images that the benchmarks work on."""
 
 import argparse
-import sys
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -10,8 +9,10 @@ import numpy as np
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.data.packing import write_pack
 from insightface_cb.data.reader import ImageReader
+from insightface_cb.data.sampling import sample
 from insightface_cb.data.sources import open_source
 from insightface_cb.formats import images
+from insightface_cb.specs import Balanced
 from insightface_cb.standin import faces
 
 _DISTINCT = 1000
@@ -31,16 +32,13 @@ def _encoded(crops: Path | None, count: int) -> list[bytes]:
     ]
 
 
-def write_crops(folder: Path, crops: Path, count: int) -> int:
-    """The first `count` images of a source, in a folder for each identity. Returns how many identities those are."""
-    source = open_source(crops)
-    if len(source) < count:
-        sys.exit(f"error: {crops} has {len(source):,} images, and {count:,} are needed")
-    reader = ImageReader(source)
-    for row, label in enumerate(source.labels[:count].tolist()):
+def write_crops(folder: Path, crops: Path, people: int) -> None:
+    """Two images of each of so many people, in a folder for each."""
+    chosen = sample(open_source(crops), Balanced(people, 2, min_images=1))
+    reader = ImageReader(chosen)
+    for row, label in enumerate(chosen.labels.tolist()):
         (folder / f"person{label}").mkdir(parents=True, exist_ok=True)
         (folder / f"person{label}/{row}.jpg").write_bytes(reader.read(row))
-    return len(set(source.labels[:count]))
 
 
 def repeating_pack(args: argparse.Namespace, count: int, depth: int = 50) -> Manifest:

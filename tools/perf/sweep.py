@@ -18,7 +18,6 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import numpy as np
 
 from insightface_cb.data.manifest import Manifest
-from insightface_cb.data.reader import ImageReader
 from insightface_cb.engines.choice import installed_engines, open_engine
 from insightface_cb.formats import images
 from insightface_cb.formats.text import write_csv
@@ -46,6 +45,8 @@ _SETTINGS: list[dict[str, Any]] = [
     {"classes": _MANY_CLASSES, "sample_rate": 0.1},
     {"device_batch": 8},
     {"sampler": "identity"},
+    {"augment": "quality"},
+    {"augment": "full"},
     _FROZEN,
     {"network": "tiny-mobile", **_FROZEN},
     {"network": "mobilefacenet", **_FROZEN},
@@ -133,7 +134,7 @@ def _write_vectors(folder: Path, count: int) -> np.ndarray:
 def _commands(args: argparse.Namespace, count: int) -> Iterator[tuple[str, float, float]]:
     """Each command on `count` crops, or on more records or vectors: its seconds, and those of its bare work."""
     folder = args.scratch / str(count)
-    people = write_crops(folder / "crops", args.crops, count)
+    write_crops(folder / "crops", args.crops, count // 2)
     (folder / "records").symlink_to(repeating_pack(args, 200 * count).root)
     vectors = _write_vectors(folder / "vectors", 40 * count)
     model = open_model(args.model)
@@ -152,9 +153,9 @@ def _commands(args: argparse.Namespace, count: int) -> Iterator[tuple[str, float
         "pack records subset --depth 25": copying / 2,
         "pack crops packed": decoding,
         "align crops aligned": decoding,
-        "split crops split --people HALF": decoding,
+        "split crops split --people MOST": decoding,
         "embed crops embedded --model MODEL": decoding + embedding,
-        "verify split --model MODEL": (decoding + embedding) / 2,
+        "verify split --model MODEL": 0.8 * (decoding + embedding),
         "overlap crops embedded --model MODEL": decoding + embedding,
         "audit crops crops-audit --model MODEL": decoding + embedding,
         "gallery build crops crops-gallery --model MODEL": decoding + embedding,
@@ -163,7 +164,7 @@ def _commands(args: argparse.Namespace, count: int) -> Iterator[tuple[str, float
         "gallery build vectors vectors-gallery": searching,
         "gallery identify vectors-gallery vectors": searching,
     }
-    values = {"MODEL": args.model.absolute(), "HALF": people // 2}
+    values = {"MODEL": args.model.absolute(), "MOST": count * 2 // 5}
     for command, bare_seconds in bare.items():
         start = children_time()
         run_python(folder, "-m", "insightface_cb", *(values.get(word, word) for word in command.split()))
@@ -188,5 +189,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     add_crops(parser)
     parser.add_argument("--model", type=Path, help="for the commands")
-    parser.add_argument("--images", type=int, default=100, help="the commands' small size (default: 100)")
+    parser.add_argument("--images", type=int, default=50, help="the commands' small size (default: 50)")
     run([mxnet_steps, torch_steps, commands], parser)

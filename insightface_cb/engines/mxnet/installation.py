@@ -46,3 +46,11 @@ def gpu_obstacle(gpu: hardware.Gpu) -> str:
             "or see docs/installing.md for your own environment"
         )
     return ""
+
+
+def free_memory(gpu: int) -> None:
+    """After a training, when MXNet is loaded. It keeps the memory of dead arrays for itself."""
+    import mxnet
+
+    mxnet.nd.waitall()
+    mxnet.gpu(gpu).empty_cache()

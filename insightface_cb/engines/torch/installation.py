@@ -31,3 +31,10 @@ def gpu_obstacle(gpu: hardware.Gpu) -> str:
     if has_cuda_build():
         return ""
     return f"There is a GPU ({gpu.name}), but this environment has PyTorch's CPU build. See docs/installing.md"
+
+
+def free_memory(gpu: int) -> None:
+    """After a training, when PyTorch is loaded. It keeps the memory of dead tensors for itself."""
+    import torch
+
+    torch.cuda.empty_cache()  # of every GPU
