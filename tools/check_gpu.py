@@ -1,17 +1,21 @@
 """Check the PyTorch engine on a GPU, with stand-in faces alone: `python -m tools.check_gpu`.
 
-It compares a step with the CPU's, resumes a training, runs Table 4 and measures the speed.
-It ends within eight minutes.
+It measures the speed, compares a step with the CPU's, resumes a training and runs Table 4. Each result is printed as it
+comes, a check that fails stops no other, and all end within eight minutes.
 """
 
 import argparse
 import json
+import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -49,16 +53,18 @@ class Bench:
     def seconds_left(self) -> float:
         return max(0, self.deadline - time.monotonic())
 
-    def output_of(self, command: list[str]) -> str:
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    def run(self, command: list[str]) -> None:
+        """Its output goes straight to ours, so what it has printed outlasts a timeout."""
+        with subprocess.Popen(command, start_new_session=True) as process:
             try:
-                output, _ = process.communicate(timeout=self.seconds_left)
+                process.wait(self.seconds_left)
             except subprocess.TimeoutExpired:
-                process.terminate()
                 raise Failed("the time ran out") from None
+            finally:
+                if process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)  # with its workers, which hold the GPU
         if process.returncode:
-            raise Failed(f"it ended with code {process.returncode}\n{output}")
-        return output
+            raise Failed(f"it ended with code {process.returncode}")
 
 
 def _step(bench: Bench, training: Training, start: State, device: str, compiled: bool) -> State:
@@ -70,19 +76,20 @@ def _step(bench: Bench, training: Training, start: State, device: str, compiled:
 
 
 def compare_a_step(bench: Bench) -> str:
-    """Compiled in fp32, and eager in the reduced precisions, against the CPU. TF32 would blur the first."""
+    """Against the CPU in fp32. TF32 would blur that comparison."""
     torch.backends.cudnn.allow_tf32 = False
     training = Training("tiny", batch_size=16, device_batch=8, sample_rate=0.5, scale=16, engine="torch")
     start = initial_state(training, len(bench.pack.names))
     expected = _step(bench, training, start, "cpu", compiled=False)
     worst = max(astuple(disagreement(start, expected, _step(bench, training, start, bench.device, compiled=True))))
-    findings = [f"fp32 differs by {worst:.2%} of a step"]
+    findings = [f"compiled fp32 differs by {worst:.2%} of a step"]
     holds = worst < 0.05
-    for precision in ("bf16", "fp16"):
-        found = _step(bench, replace(training, precision=precision), start, bench.device, compiled=False)
+    for precision, compiled in (("bf16", True), ("bf16", False), ("fp16", False)):
+        found = _step(bench, replace(training, precision=precision), start, bench.device, compiled)
         updates = [state["momentum:conv0_weight"].ravel() for state in (expected, found)]
         correlation = np.corrcoef(updates)[0, 1]
-        findings.append(f"{precision}'s first layer correlates at {correlation:.3f}")
+        mode = "compiled" if compiled else "eager"
+        findings.append(f"{mode} {precision}'s first layer correlates at {correlation:.3f}")
         holds = holds and correlation > 0.9
     if not holds:
         raise Failed(", ".join(findings))
@@ -106,7 +113,7 @@ def resume(bench: Bench) -> str:
     if not stop:
         raise Failed("the stopped training left no checkpoint")
     for folder in (broken, whole):
-        bench.output_of(command(folder))
+        bench.run(command(folder))
     resumed, unbroken = (runs.read_losses(folder)[stop : stop + 10] for folder in (broken, whole))
     worst = abs(resumed / unbroken - 1).max()
     finding = f"after step {stop}, the losses differ from an unbroken run's by {worst:.2%}"
@@ -118,19 +125,43 @@ def resume(bench: Bench) -> str:
 def table_4(bench: Bench) -> str:
     out = bench.scratch / "table4"
     options = [f"--out={out}", f"--store={bench.scratch / 'store'}", "--engine=torch", f"--devices={bench.device}"]
-    printed = bench.output_of([*_COMMAND, "run", "table4_breadth", *options])
+    bench.run([*_COMMAND, "run", "table4_breadth", *options])
     rows = json.loads((out / "results.json").read_text())["tables"][0]["rows"]
     *trained, untrained = (row["cells"]["lfw"]["value"] for row in rows)
     if min(trained) < untrained + 20:
-        raise Failed(f"a row is near the untrained network\n{printed}")
-    return f"on stand-in faces\n{printed}"
+        raise Failed("a row is near the untrained network")
+    return "on stand-in faces"
 
 
-def speed(bench: Bench) -> str:
-    return "\n" + bench.output_of([sys.executable, "-m", "tools.perf.torch_steps", "gpu_r34", "gpu_r50"])
+def speed(case: str, bench: Bench) -> str:
+    bench.run([sys.executable, "-m", "tools.perf.torch_steps", case])
+    return "see the lines above"
 
 
-CHECKS: list[Callable[[Bench], str]] = [compare_a_step, resume, table_4, speed]
+Check = Callable[[Bench], str]
+# What we most need to know comes first, as compiling may use up the time.
+CHECKS: dict[str, Check] = {
+    "the speed of r34 in bf16": partial(speed, "gpu_r34"),
+    "a step": compare_a_step,
+    "the speed of r34 by default": partial(speed, "gpu_default"),
+    "the speed of r50 in bf16": partial(speed, "gpu_r50"),
+    "resuming": resume,
+    "Table 4": table_4,
+}
+
+
+def run_checks(bench: Bench, checks: Mapping[str, Check]) -> list[str]:
+    """The names of those that failed."""
+    failed = []
+    for name, check in checks.items():
+        try:
+            if not bench.seconds_left:
+                raise Failed("no time was left for it")
+            print(f"{name} holds: {check(bench)}", flush=True)
+        except Exception as error:
+            print(f"{name} FAILED: {error if isinstance(error, Failed) else traceback.format_exc()}", flush=True)
+            failed.append(name)
+    return failed
 
 
 def open_bench(device: str, scratch: Path) -> Bench:
@@ -144,18 +175,12 @@ def main() -> None:
         _engine, (device,) = choose_engine("torch", "gpu:0")
     except UserError as error:
         sys.exit(f"error: {error}")
-    failed = []
     with tempfile.TemporaryDirectory() as scratch:
         bench = open_bench(device, Path(scratch))
-        print(f"{torch.cuda.get_device_name(0)}, PyTorch {torch.__version__}")
-        for check in CHECKS:
-            try:
-                print(f"{check.__name__} holds: {check(bench)}", flush=True)
-            except Failed as failure:
-                print(f"{check.__name__} FAILED: {failure}", flush=True)
-                failed.append(check.__name__)
+        print(f"{torch.cuda.get_device_name(0)}, PyTorch {torch.__version__}", flush=True)
+        failed = run_checks(bench, CHECKS)
     if failed:
-        sys.exit(f"error: {', '.join(failed)} failed")
+        sys.exit(f"error: these checks failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -49,6 +49,8 @@ def _header(data: bytes) -> Any:
             return Image.open(io.BytesIO(data), formats=("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM"))
     except Image.DecompressionBombError:
         raise _too_large() from None
+    except BadImage:
+        raise
     except _DAMAGE:
         raise BadImage("it is damaged, or not a JPEG, PNG, HEIC, BMP, WebP, TIFF or PNM image") from None
 
@@ -76,8 +78,10 @@ def _is_heif(data: bytes) -> bool:
 
 
 def _open_heif(data: bytes) -> Any:
-    import pillow_heif
-
+    try:
+        import pillow_heif
+    except ImportError:  # some remove it, for its licence
+        raise BadImage("reading HEIC needs `pip install pillow-heif`") from None
     return pillow_heif.open_heif(io.BytesIO(data))
 
 

@@ -89,15 +89,12 @@ def _scan(pack: Pack) -> tuple[np.ndarray, np.ndarray]:
     skipped = None  # the key of the first that does not
     for start in range(0, count, _CHUNK):
         rows = in_file_order[start : start + _CHUNK]
-        chunk_labels, chunk_images = [], []
-        for key, offset in zip(pack.keys[rows].tolist(), pack.offsets[rows].tolist(), strict=True):
-            label, _, image, end = file.peek(offset, key)
-            if offset != expected and skipped is None:
-                skipped = key
-            expected = end
-            chunk_labels.append(label)
-            chunk_images.append(image)
-        labels[rows], has_image[rows] = chunk_labels, chunk_images
+        offsets, keys = pack.offsets[rows], pack.keys[rows]
+        labels[rows], has_image[rows], ends = file.peek_many(offsets, keys)
+        after_a_gap = keys[offsets != np.append(expected, ends[:-1])]
+        if skipped is None and len(after_a_gap):
+            skipped = after_a_gap[0]
+        expected = ends[-1]
         progress.advance(len(rows))
     if skipped is not None or expected < file.size:
         raise file.damaged(

@@ -23,6 +23,10 @@ MAX_LABEL = 1 << 24  # labels are float32, which is exact up to here
 _PART = struct.Struct("<4sI")
 _HEADER = struct.Struct("<IfQQ")
 _START = struct.Struct("<4sIIfQQ")  # both
+# The same for NumPy, with the first of the labels that may follow.
+_STARTS = np.dtype(
+    [("magic", "S4"), ("word", "<u4"), ("count", "<u4"), ("label", "<f4"), ("ids", "V16"), ("first_label", "<f4")]
+)
 _PADDING = (b"", bytes(3), bytes(2), bytes(1))
 _LENGTH = (1 << 29) - 1
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
@@ -144,6 +148,21 @@ class RecordFile:
             length = len(record)
         label, identifier, payload = self._header(record, length, key)
         return label, identifier, payload < length, end
+
+    def peek_many(self, offsets: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """`peek` without the ids, as arrays. Only the records that are cut into parts, or damaged, go through it."""
+        size = _STARTS.itemsize
+        read = [os.pread(self._descriptor, size, offset).ljust(size, b"\0") for offset in offsets.tolist()]
+        starts = np.frombuffer(b"".join(read), _STARTS)
+        lengths = starts["word"].astype(np.int64)  # with any flag but "whole", it is over the limit
+        header_sizes = _HEADER.size + 4 * starts["count"].astype(np.int64)
+        labels = np.where(starts["count"] > 0, starts["first_label"], starts["label"])
+        has_payload = header_sizes < lengths
+        ends = offsets + _PART.size + lengths + -lengths % 4
+        is_plain = (starts["magic"] == MAGIC) & (header_sizes <= lengths) & (lengths <= MAX_RECORD)
+        for at in np.flatnonzero(~is_plain | (ends > self.size)):
+            labels[at], _, has_payload[at], ends[at] = self.peek(int(offsets[at]), int(keys[at]))
+        return labels, has_payload, ends
 
     def walk(self) -> Iterator[tuple[int, int]]:
         """The id and offset of every record, for a pack without an index."""

@@ -33,7 +33,7 @@ class Bf16Session:
 
     def __init__(self, content: bytes | str, threads: int) -> None:
         self._model = _core().read_model(content)
-        self._settings = {
+        self.settings = {
             "INFERENCE_PRECISION_HINT": "bf16",
             "INFERENCE_NUM_THREADS": threads,
             "ENABLE_CPU_PINNING": False,  # the image readers, and other processes, share the cores
@@ -46,5 +46,5 @@ class Bf16Session:
             if batch.shape not in self._requests:
                 model = self._model.clone()
                 model.reshape(list(batch.shape))
-                self._requests[batch.shape] = _core().compile_model(model, "CPU", self._settings).create_infer_request()
+                self._requests[batch.shape] = _core().compile_model(model, "CPU", self.settings).create_infer_request()
             return list(self._requests[batch.shape].infer([batch]).to_tuple())

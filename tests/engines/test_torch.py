@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -87,8 +88,19 @@ def test_the_gpu_checks_comparison_holds_on_the_cpu(tmp_path):
     assert "fp32 differs by" in check_gpu.compare_a_step(check_gpu.open_bench("cpu", tmp_path))
 
 
+def test_the_gpu_check_keeps_what_was_printed_before_a_crash_or_a_timeout(capfd):
+    from tools.check_gpu import Bench, run_checks
+
+    def slow(bench):
+        replace(bench, deadline=time.monotonic() + 2).run(["sh", "-c", "echo a figure; sleep 600"])
+
+    checks = {"crash": lambda _: 1 / 0, "slow": slow, "last": lambda _: "fine"}
+    assert run_checks(Bench("cpu", None, None, time.monotonic() + 600), checks) == ["crash", "slow"]
+    assert re.search("(?s)ZeroDivisionError.*a figure.*the time ran out.*last holds", capfd.readouterr().out)
+
+
 def test_the_gpu_line_can_be_measured(pack, capsys):
     from tools.perf.torch_steps import from_a_pack
 
-    from_a_pack(open_source(pack), replace(TRAINING, steps=4, precision="bf16"), CLASSES, "cpu")
+    from_a_pack(open_source(pack), replace(TRAINING, steps=4, batch_size=4, device_batch=2), CLASSES, "cpu")
     assert re.search(r"\| [1-9][\d,]* against [1-9][\d,]* images/s", capsys.readouterr().out)

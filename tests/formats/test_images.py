@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from insightface_cb.formats import images
+from insightface_cb.system.imports import hidden
 
 JPEGS = [{}, {"progressive": True}, {"restart_marker_rows": 1}, {"optimize": True, "subsampling": 0}]
 
@@ -27,6 +28,11 @@ def heic(pixels, orientation=1):
     exif[0x0112] = orientation
     pillow_heif.from_pillow(Image.fromarray(pixels)).save(buffer, quality=95, exif=exif.tobytes())
     return buffer.getvalue()
+
+
+def test_without_pillow_heif_a_heic_photo_names_the_package():
+    with hidden("pillow_heif"), pytest.raises(images.BadImage, match="pip install pillow-heif"):
+        images.decode(b"\0\0\0\x18ftypheic")
 
 
 @pytest.mark.parametrize("options", JPEGS)

@@ -163,7 +163,8 @@ def test_a_gallery_takes_both_precisions_as_one_model(rounding, cli, crops, onnx
 @pytest.mark.openvino
 def test_features_cached_in_bf16_are_not_given_to_a_score_in_fp32(rounding, pack, onnx_model, tmp_path):
     def features(precision, cache):
-        return cached_features(open_source(pack), open_model(onnx_model, precision=precision), None, tmp_path / cache)[0]
+        model = open_model(onnx_model, precision=precision)
+        return cached_features(open_source(pack), model, None, tmp_path / cache)[0]
 
     assert not np.array_equal(features("bf16", "shared"), features("fp32", "alone"))
     np.testing.assert_array_equal(features("fp32", "shared"), features("fp32", "alone"))
