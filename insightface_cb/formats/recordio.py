@@ -155,8 +155,9 @@ class RecordFile:
         read = [os.pread(self._descriptor, size, offset).ljust(size, b"\0") for offset in offsets.tolist()]
         starts = np.frombuffer(b"".join(read), _STARTS)
         lengths = starts["word"].astype(np.int64)  # with any flag but "whole", it is over the limit
-        header_sizes = _HEADER.size + 4 * starts["count"].astype(np.int64)
-        labels = np.where(starts["count"] > 0, starts["first_label"], starts["label"])
+        counts = starts["count"].astype(np.int64)
+        header_sizes = _HEADER.size + 4 * counts
+        labels = np.where(counts > 0, starts["first_label"], starts["label"])
         has_payload = header_sizes < lengths
         ends = offsets + _PART.size + lengths + -lengths % 4
         is_plain = (starts["magic"] == MAGIC) & (header_sizes <= lengths) & (lengths <= MAX_RECORD)
