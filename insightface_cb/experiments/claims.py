@@ -65,9 +65,9 @@ def verdict_on(interval: Interval, *, about_training: bool) -> str:
     return f"provisionally {verdict} (one seed)" if about_training and not interval.over_seeds else verdict
 
 
-def _against(interval: Interval, published: float | None) -> str:
+def _against(interval: Interval, published: float) -> str:
     """What our difference is, beside the paper's."""
-    if published is None or interval.low is None or interval.high is None:
+    if interval.low is None or interval.high is None:
         return ""
     if interval.high < published:
         return "smaller"
@@ -115,6 +115,7 @@ def judge(
 
     `withheld` takes the verdict's place.
     """
+    column = finished.column(claim.column)
     published = paper_difference(claim, finished)
     judged: JudgedClaim = {
         "claim": _text(claim, finished),
@@ -124,7 +125,8 @@ def judge(
         "low": None,
         "high": None,
         "level": level,
-        "digits": finished.column(claim.column).digits,
+        "digits": column.digits,
+        "unit": "points" if column.most == 100 else f"in {column.title}",
         "covers": "",
         "paper_difference": published,
         "against_paper": "",
@@ -135,7 +137,7 @@ def judge(
     if not sides:
         return judged
     higher, lower = sides
-    interval = intervals.paired(higher, lower, max(claim.times, 1) * finished.column(claim.column).most, level)
+    interval = intervals.paired(higher, lower, max(claim.times, 1) * column.most, level)
     judged["difference"] = interval.estimate
     judged["low"] = interval.low
     judged["high"] = interval.high
@@ -145,10 +147,10 @@ def judge(
     else:
         judged["verdict"] = withheld or ("supported" if interval.estimate > 0 else "contradicted")
         judged["covers"] = "exact"
-    if not withheld:
-        judged["against_paper"] = _against(interval, published)
-    if interval.over_seeds and published is not None and published > 0:
-        judged["seeds_needed"] = intervals.seeds_needed(higher, lower, published, level) or 0
+    if published is not None and claim.times == 1:  # what is left of a multiple grows with the data, and is no effect
+        judged["against_paper"] = "" if withheld else _against(interval, published)
+        if interval.over_seeds and published > 0:
+            judged["seeds_needed"] = intervals.seeds_needed(higher, lower, published, level) or 0
     unchecked = finished.unchecked(claim.rows, claim.column)
     if unchecked:
         judged["overlap_not_checked"] = unchecked

@@ -42,6 +42,7 @@ class JudgedClaim(TypedDict):
     high: float | None
     level: float  # of the interval: 0.95, or more where it is corrected for the number of claims
     digits: int
+    unit: str  # follows the difference in a sentence
     covers: str
     paper_difference: float | None  # the same difference in the paper's table
     against_paper: str  # "compatible", "smaller" or "larger"; empty where either side or the verdict is lacking

@@ -48,7 +48,7 @@ def _on_a_claim(claim: JudgedClaim) -> str:
     if claim["difference"] is not None:
         difference, low, high = (signed(n, claim["digits"]) for n in (claim["difference"], claim["low"], claim["high"]))
         interval = f" ({percent(claim['level'])} interval {low} to {high})" if low else ""
-        sentences.append(f"We measured {difference}{interval}.")
+        sentences.append(f"In its favour we measured {difference} {claim['unit']}".strip() + f"{interval}.")
     return " ".join(sentences + _on_the_paper(claim))
 
 
@@ -68,9 +68,10 @@ def _on_the_claims(claims: Sequence[JudgedClaim], *, corrected: bool) -> list[st
     if others:
         subject = "Further claims" if leading else "No claim was named as primary. The claims"
         lines.append(f"{subject}, {'' if corrected else 'not '}corrected for their number: {_tally(others)}.")
-        contradicted = [f"“{claim['claim']}”" for claim in others if "contradicted" in claim["verdict"]]
-        if contradicted:
-            lines[-1] += f" Contradicted: {'; '.join(contradicted)}."
+        for word in ("contradicted",) if leading else ("supported", "contradicted"):
+            named = [f"“{claim['claim']}”" for claim in others if word in _bare(claim["verdict"])]
+            if named:
+                lines[-1] += f" {word.capitalize()}: {'; '.join(named)}."
     return lines
 
 

@@ -1,5 +1,7 @@
 """A result's tables as LaTeX floats that need no package. Names from users' data stay text."""
 
+import re
+import textwrap
 import unicodedata
 from collections.abc import Sequence
 
@@ -24,9 +26,9 @@ _ACCENTS = {
     "\u0300": "`", "\u0301": "'", "\u0302": "^", "\u0303": "~", "\u0304": "=", "\u0306": "u",
     "\u0307": ".", "\u0308": '"', "\u030a": "r", "\u030b": "H", "\u030c": "v", "\u0327": "c",
 }  # fmt: skip
-# The most characters in a row that each size of type fits into the text of a plain article.
-_SIZES = {r"\small": 68, r"\footnotesize": 74, r"\scriptsize": 80}
-_WIDTHS_OF_CLAIMS = (0.27, 0.17, 0.11)  # of the line, for the columns of words
+_WIDE = 70  # characters in a row, at which small type fills the line of a plain article
+_BREAKS = re.compile(r" (?=[±(\[]|to )")  # between the parts of a cell
+_WIDTHS_OF_CLAIMS = (0.25, 0.17, 0.12)  # of the line, for the columns of words
 
 
 def _character(char: str) -> str:
@@ -44,35 +46,45 @@ def latex_text(text: str) -> str:
     return "".join(map(_character, unicodedata.normalize("NFC", one_line(text))))
 
 
-def _tabular(grid: Grid, widths: Sequence[float]) -> list[str]:
-    """The first columns are wrapped to `widths`."""
+def _stacked(lines: Sequence[str]) -> str:
+    if len(lines) < 2:
+        return latex_text("".join(lines))
+    return r"\begin{tabular}[t]{@{}r@{}}" + r"\\".join(map(latex_text, lines)) + r"\end{tabular}"
 
-    def line(cells: list[str], best: set[int]) -> str:
-        texts = [latex_text(cell if at < grid.labels else cell.replace("-", "−")) for at, cell in enumerate(cells)]
-        return joined([rf"\textbf{{{text}}}" if at in best else text for at, text in enumerate(texts)])
 
-    def joined(texts: list[str]) -> str:
-        wrapped = [rf"\raggedright {text}" if at < len(widths) else text for at, text in enumerate(texts)]
-        return " & ".join(wrapped) + r" \tabularnewline"
+def _tabular(grid: Grid, widths: Sequence[float], *, wide: bool) -> list[str]:
+    """The first columns are wrapped to `widths`. In a `wide` table, the parts of a number stand below each other."""
 
+    def text(cell: str, column: int, *, is_title: bool) -> str:
+        if column < grid.labels:
+            return (r"\raggedright " if column < len(widths) else "") + latex_text(cell)
+        if is_title:
+            return _stacked(textwrap.wrap(cell, 9, break_long_words=False, break_on_hyphens=False) if wide else [cell])
+        number = cell.replace("-", "−")
+        return _stacked(_BREAKS.split(number) if wide else [number])
+
+    rows = [[text(cell, column, is_title=False) for column, cell in enumerate(row)] for row in grid.rows]
+    for row, column in grid.best:
+        rows[row][column] = rf"\textbf{{{rows[row][column]}}}"
+    titles = [text(title, column, is_title=True) for column, title in enumerate(grid.header)]
+    header, *body = (" & ".join(cells) + r" \tabularnewline" for cells in (titles, *rows))
     columns = "".join(rf"p{{{width}\linewidth}}" for width in widths)
     columns += "l" * (grid.labels - len(widths)) + "r" * (len(grid.header) - grid.labels)
-    header = joined(list(map(latex_text, grid.header)))
-    rows = [line(cells, {column for row, column in grid.best if row == at}) for at, cells in enumerate(grid.rows)]
-    return [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}%"]
+    return [rf"\begin{{tabular}}{{{columns}}}", r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}%"]
 
 
 def _float(grid: Grid, caption: list[str], widths: Sequence[float] = ()) -> list[str]:
-    """A wide table gets smaller type and, where the document has graphicx, is scaled to the line."""
-    length = sum(max(map(len, column)) + 1 for column in zip(grid.header, *grid.rows, strict=True))
-    size = next((name for name, most in _SIZES.items() if length <= most), r"\tiny")
+    """What is still too wide is scaled to the line if the document has graphicx, and else enters both margins."""
+    wide = sum(max(map(len, column)) + 2 for column in zip(grid.header, *grid.rows, strict=True)) > _WIDE
+    title = re.sub(r"^(?=Tables? \d|Figure \d)", "Our run of the paper's ", grid.title)
     return [
         r"\begin{table*}",
-        rf"\centering{size}\setlength{{\tabcolsep}}{{3pt}}\providecommand{{\resizebox}}[3]{{#3}}",
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-        *_tabular(grid, widths),
-        "}",
-        rf"\normalsize\caption{{{latex_text(' '.join([f'{grid.title}.', *caption]))}}}",
+        r"\scriptsize\setlength{\tabcolsep}{3pt}" if wide else r"\small",
+        r"\renewcommand{\arraystretch}{1.15}\providecommand{\resizebox}[3]{#3}",
+        r"\makebox[\linewidth]{\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        *_tabular(grid, widths, wide=wide),
+        "}}",
+        rf"\normalsize\caption{{{latex_text(' '.join([f'{title}.', *caption]))}}}",
         r"\end{table*}",
         "",
     ]

@@ -69,7 +69,7 @@ def _upgraded(record: dict[str, Any]) -> Results:
     """
     unchecked = any(NOT_CHECKED in note for note in record["notes"])
     for claim in record["claims"]:
-        claim.update(primary=False, level=LEVEL, paper_difference=None, against_paper="", seeds_needed=None)
+        claim.update(primary=False, level=LEVEL, unit="", paper_difference=None, against_paper="", seeds_needed=None)
         if "overlap_not_checked" not in claim:
             claim["overlap_not_checked"] = []
             claim["verdict"] += f"; {NOT_CHECKED}" if unchecked else ""

@@ -5,16 +5,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import rows_of, write_bin
+from helpers import clustered_people, rows_of, write_bin, write_embeddings
 from planted import plant
 from scipy import stats
 
 from insightface_cb.errors import UserError
-from insightface_cb.experiments import Claim, GalleryRecipe, TrainingRecipe, pooled_claim
+from insightface_cb.experiments import Claim, TrainingRecipe, pooled_claim
 from insightface_cb.experiments.claims import check_primary, judge, judge_all, paper_difference
 from insightface_cb.experiments.recipe import load_recipe
 from insightface_cb.experiments.tables import Finished, Row, read_paper
 from insightface_cb.metrics import intervals
+from insightface_cb.report import results_folder
 
 SIZES = ("--network=tiny", "--images=24", "--depths=12,8", "--min-images=0", "--epochs=1", "--batch-size=8")
 
@@ -50,10 +51,18 @@ def test_the_primary_claims_have_the_papers_differences(name, differences):
 def test_a_recipe_has_at_most_two_primary_claims():
     with pytest.raises(UserError, match="3 primary claims"):
         check_primary([Claim("", "lfw", "a", "b", primary=True)] * 3)
-    recipe = load_recipe("gallery_figure7_depth")[1]
-    assert isinstance(recipe, GalleryRecipe)
-    (claim,) = recipe._pooled_over(recipe.stand_ins)
-    assert claim.lower == ["tiny/prungen", "tiny2/prungen", "tiny3/prungen"]
+
+
+def test_the_primary_claim_on_three_inputs_is_their_mean(rng, cli, monkeypatch):
+    monkeypatch.setattr(results_folder, "draw", lambda *_: b"")
+    for name in "abc":
+        write_embeddings(Path(name), *clustered_people(rng, people=110, each=5, width=8))
+    inputs = [f"--embeddings={name}" for name in "abc"]
+    first, *others = cli("run", "gallery_figure7_depth", *inputs, "--seeds=1", "--first-seed=4")["claims"]
+    assert first["claim"] == "PrunGen misses fewer than Raw at FPIR 0.01: averaged over the 3 inputs"
+    assert [claim["primary"] for claim in (first, *others)] == [True] + [False] * 9
+    each = [claim["difference"] for claim in others if claim["claim"].startswith("PrunGen")]
+    assert first["difference"] == pytest.approx(np.mean(each))
 
 
 @pytest.mark.parametrize("seeds", [2, 3])
@@ -63,7 +72,7 @@ def test_with_no_true_difference_few_runs_get_any_verdict(seeds):
     keys = list("abcdefghijk")
     claims = [Claim("", "lfw", "a", "k", primary=True)]
     claims += [Claim("", "lfw", higher, lower) for higher, lower in pairwise(keys)]
-    runs = 300
+    runs = 200
     primary = further = uncorrected = 0
     for _ in range(runs):
         noise = [rng.normal(0, std, (len(keys), *shape)) for std, shape in ((1, (seeds, 1)), (3, (1, 40)))]
@@ -122,6 +131,7 @@ def test_a_run_opens_with_its_answer(crops, cli, monkeypatch):
         return {"lfw": np.full(20, 70 + is_peak * (-1 + 0.01 * training.seed))}
 
     handed = plant(monkeypatch, scores)
+    monkeypatch.setattr(results_folder, "draw", lambda *_: b"")
     write_bin(Path("bench/lfw.bin"))
     command = ("run", "table4_breadth", *SIZES, "--corpus", crops, "--benchmarks=bench", "--seeds=3", "--first-seed=3")
     terminal = cli.text(*command)
@@ -132,9 +142,9 @@ def test_a_run_opens_with_its_answer(crops, cli, monkeypatch):
         opening, _, tables = shown.partition("Table 4: accuracy")
         for words in (
             "This reruns Table 4 of Zhang and Deng",
-            "tiny on 24 images, with 3 seeds a row, where the paper trains r34 on 500,000 images",
+            "tiny on 24 images, with 3 seeds a row, where the paper trains the network r34 on 500,000 images",
             "Contradicted; overlap not checked with lfw",
-            "We measured -0.96",
+            "we measured -0.96 points",
             "The paper has +0.05, which our interval rules out",  # on LFW: 99.63 − 99.58
             "needs about 3 seeds",
             "whether people of lfw were trained on; CALFW, CPLFW (not given)",

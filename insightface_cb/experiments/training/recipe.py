@@ -101,7 +101,7 @@ class TrainingRecipe(Recipe):
     def _size(self, settings: Settings, work: Work) -> str:
         def trained(settings: Settings) -> str:
             images = f"{settings.images:,} images" if settings.images else "whole data sets"
-            return f"{' and '.join(settings.networks)} on {images}"
+            return f"the network{'s' * (len(settings.networks) > 1)} {' and '.join(settings.networks)} on {images}"
 
         size = f"it trains {trained(settings)}, with {len(work.seeds)} seed{'s' * (len(work.seeds) > 1)} a row"
         if trained(settings) != trained(self.paper):
