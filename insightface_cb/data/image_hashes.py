@@ -15,6 +15,7 @@ import numpy as np
 
 from insightface_cb.data.crops import Crop, Cropper
 from insightface_cb.data.manifest import Manifest
+from insightface_cb.data.packing import decode_crop
 from insightface_cb.data.reader import ImageReader, ShardReader
 from insightface_cb.faces.detection import Detector
 from insightface_cb.formats import images
@@ -47,15 +48,16 @@ def image_hash(pixels: np.ndarray) -> np.ndarray:
     return np.packbits(coefficients[_VERTICAL, _HORIZONTAL] > _ROUNDING)
 
 
-def hash_images(reader: ImageReader) -> np.ndarray:
-    """A hash for each row, of the image as it is stored."""
+def hash_images(reader: ImageReader, *, crops_only: bool = False) -> np.ndarray:
+    """A hash for each row, of the image as it is stored. `crops_only` refuses one that is damaged or no crop."""
     hashes = blank_hashes(len(reader.manifest))
 
     def hash_batch(start: int) -> int:
         rows = range(start, min(start + _BATCH, len(hashes)))
         for row in rows:
             with suppress(images.BadImage):  # whoever uses the image reports it
-                hashes[row] = image_hash(images.decode(reader.read(row)))
+                data = reader.read(row)
+                hashes[row] = image_hash(decode_crop(reader, row, data) if crops_only else images.decode(data))
         return len(rows)
 
     progress = Progress("hashing images", len(hashes))

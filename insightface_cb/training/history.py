@@ -51,7 +51,7 @@ class History:
 
     def followed_by(self, crops: Manifest) -> "History":
         """The history after a training on a pack of crops."""
-        hashes = np.concatenate([self.hashes, image_hashes.hash_images(ImageReader(crops))])
+        hashes = np.concatenate([self.hashes, image_hashes.hash_images(ImageReader(crops), crops_only=True)])
         distinct = np.unique(hashes.view(f"V{image_hashes.BYTES}"))  # sorted, so the order tells nothing of who is who
         return History(distinct.view(np.uint8).reshape(-1, image_hashes.BYTES), len(distinct), self.from_scratch)
 

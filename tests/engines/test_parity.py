@@ -6,6 +6,7 @@ A disagreement is a share of what the step changed. In float64 it is MXNet's own
 from dataclasses import astuple, replace
 from functools import cache
 
+import numpy as np
 import pytest
 from engine_helpers import CLASSES, after_steps, batches_of, in_float64
 
@@ -108,3 +109,17 @@ def test_pytorchs_own_running_variance_is_caught(pack, monkeypatch):
 
     monkeypatch.setattr(_Pass, "_norm", with_bessels_correction)
     assert compare(pack, TINY, float64=False)[1].statistics > IN_FLOAT32
+
+
+def test_both_engines_follow_the_cosine_and_the_warm_up(pack, cli):
+    options = ("--network", "tiny", "--batch-size", 4, "--steps", 2, "--learning-rate", 0.004)
+    for engine in ENGINES:
+        cli("train", pack, engine, *options, "--engine", engine, "--schedule", "cosine", "--warmup", 1)
+    # The warm-up halves the first step's rate, and the cosine the second's.
+    training = Training.with_defaults(network="tiny", batch_size=4, steps=2)
+    start = initial_state(training, CLASSES)
+    batches = batches_of(pack, training)
+    moved = after_steps("mxnet", training, start, [batches[0], batches[1]], 0.002)["centres"] - start["centres"]
+    for engine in ENGINES:
+        found = np.load(f"{engine}/centres.npy") - start["centres"]
+        assert np.linalg.norm(found - moved) < IN_FLOAT32 * np.linalg.norm(moved)
