@@ -23,6 +23,7 @@ import torch
 
 from insightface_cb.data.manifest import Manifest
 from insightface_cb.engines.choice import choose_engine
+from insightface_cb.engines.torch.devices import can_compile, open_device
 from insightface_cb.engines.torch.learner import Learner
 from insightface_cb.errors import UserError
 from insightface_cb.specs import Training
@@ -81,16 +82,22 @@ def compare_a_step(bench: Bench) -> str:
     training = Training("tiny", batch_size=16, device_batch=8, sample_rate=0.5, scale=16, engine="torch")
     start = initial_state(training, len(bench.pack.names))
     expected = _step(bench, training, start, "cpu", compiled=False)
-    worst = max(astuple(disagreement(start, expected, _step(bench, training, start, bench.device, compiled=True))))
-    findings = [f"compiled fp32 differs by {worst:.2%} of a step"]
-    holds = worst < 0.05
-    for precision, compiled in (("bf16", True), ("bf16", False), ("fp16", False)):
+    compiling = can_compile(open_device(bench.device))
+    findings = []
+    holds = True
+    forms = [("fp32", compiling), ("bf16", compiling), ("bf16", False), ("fp16", False)]
+    for precision, compiled in dict.fromkeys(forms):
         found = _step(bench, replace(training, precision=precision), start, bench.device, compiled)
-        updates = [state["momentum:conv0_weight"].ravel() for state in (expected, found)]
-        correlation = np.corrcoef(updates)[0, 1]
-        mode = "compiled" if compiled else "eager"
-        findings.append(f"{mode} {precision}'s first layer correlates at {correlation:.3f}")
-        holds = holds and correlation > 0.9
+        what = f"{'compiled' if compiled else 'eager'} {precision}"
+        if precision == "fp32":
+            worst = max(astuple(disagreement(start, expected, found)))
+            findings.append(f"{what} differs by {worst:.2%} of a step")
+            holds &= worst < 0.05
+        else:
+            updates = [state["momentum:conv0_weight"].ravel() for state in (expected, found)]
+            correlation = np.corrcoef(updates)[0, 1]
+            findings.append(f"{what}'s first layer correlates at {correlation:.3f}")
+            holds &= correlation > 0.9
     if not holds:
         raise Failed(", ".join(findings))
     return ", ".join(findings)

@@ -82,10 +82,16 @@ def test_a_compiler_that_fails_is_found_and_named(monkeypatch, capsys, works):
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
 @pytest.mark.filterwarnings("error:An output .* was resized")
-def test_the_gpu_checks_comparison_holds_on_the_cpu(tmp_path):
+def test_the_gpu_checks_comparison_holds_on_the_cpu(tmp_path, monkeypatch):
     from tools import check_gpu
 
-    assert "fp32 differs by" in check_gpu.compare_a_step(check_gpu.open_bench("cpu", tmp_path))
+    def step(bench, training, start, device, compiled):  # compiling in bf16 too would double the test's time
+        return exact(bench, training, start, device, compiled and training.precision == "fp32")
+
+    exact = check_gpu._step
+    monkeypatch.setattr(check_gpu, "_step", step)
+    monkeypatch.setattr(check_gpu, "can_compile", lambda _: True)
+    assert "compiled fp32 differs by" in check_gpu.compare_a_step(check_gpu.open_bench("cpu", tmp_path))
 
 
 def test_the_gpu_check_keeps_what_was_printed_before_a_crash_or_a_timeout(capfd):
