@@ -123,6 +123,42 @@ def negative(face: np.ndarray, _: None, rng: Generator) -> np.ndarray:
     return 255 - face
 
 
+def waves(face: np.ndarray, height: float, rng: Generator) -> np.ndarray:
+    across, down = (height * np.sin(grid / 5 + rng.uniform(0, 2 * np.pi)) for grid in (_Y, _X))
+    return cv2.remap(face, _X + across, _Y + down, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
+
+
+def halftone(face: np.ndarray, pitch: int, rng: Generator) -> np.ndarray:
+    screen = 128 + 64 * (np.cos(np.pi * _X / pitch) + np.cos(np.pi * _Y / pitch))
+    return 255.0 * (face.mean(axis=2) > screen)[..., None].repeat(3, axis=2)
+
+
+def ghosting(face: np.ndarray, pixels: int, rng: Generator) -> np.ndarray:
+    angle = rng.uniform(0, 2 * np.pi)
+    step = np.round(pixels * np.array([np.sin(angle), np.cos(angle)])).astype(int)
+    return np.mean([np.roll(face, times * step, (0, 1)) for times in (-1, 0, 1)], axis=0)
+
+
+def shadow(face: np.ndarray, share: float, rng: Generator) -> np.ndarray:
+    angle = rng.uniform(0, 2 * np.pi)
+    along = _X * np.cos(angle) + _Y * np.sin(angle)
+    return np.where((along < np.quantile(along, share))[..., None], face * 0.05, face)
+
+
+def torn_rows(face: np.ndarray, std: float, rng: Generator) -> np.ndarray:
+    across = rng.normal(0, std, (CROP // 4, 1)).repeat(4, axis=0).astype(np.float32)
+    return cv2.remap(face, _X + across, _Y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
+
+
+def off_centre(face: np.ndarray, pixels: int, rng: Generator) -> np.ndarray:
+    angle = rng.uniform(0, 2 * np.pi)
+    return cv2.warpAffine(face, np.array([[1, 0, pixels * np.cos(angle)], [0, 1, pixels * np.sin(angle)]]), _SIZE)
+
+
+def outline(face: np.ndarray, _: None, rng: Generator) -> np.ndarray:
+    return 255.0 - cv2.Canny(face.astype(np.uint8), 100, 200)[..., None].repeat(3, axis=2)
+
+
 IN_DESIGN: dict[Degradation, tuple[Any, ...]] = {
     blur: (2, 3, 4, 5, 8),
     low_resolution: (24, 16, 12, 8),
@@ -135,8 +171,6 @@ IN_DESIGN: dict[Degradation, tuple[Any, ...]] = {
     covered: tuple(_PARTS),
     no_face: (24, 48),
     upside_down: (None,),
-}
-SET_ASIDE: dict[Degradation, tuple[Any, ...]] = {  # these played no part in the design of the check
     pixelated: (20, 14, 8),
     salt_and_pepper: (0.05, 0.15, 0.4),
     frosted_glass: (2, 4, 8),
@@ -146,6 +180,15 @@ SET_ASIDE: dict[Degradation, tuple[Any, ...]] = {  # these played no part in the
     posterised: (4, 2),
     tilted: (45, 90),
     negative: (None,),
+}
+SET_ASIDE: dict[Degradation, tuple[Any, ...]] = {  # these played no part in the design of the check
+    waves: (3, 8),
+    halftone: (2, 4),
+    ghosting: (5, 12),
+    shadow: (0.3, 0.6),
+    torn_rows: (4, 12),
+    off_centre: (20, 40),
+    outline: (None,),
 }
 
 

@@ -2,13 +2,14 @@
 
 import argparse
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from insightface_cb.formats import images
-from insightface_cb.gallery import Gallery
+from insightface_cb.gallery import Gallery, Sampling
+from insightface_cb.gallery.contents import Photos
 from insightface_cb.metrics.labels import rows_by_label
 from insightface_cb.metrics.usability import Usability
 from insightface_cb.models.embedder import open_model
@@ -29,8 +30,13 @@ def usable(usability: Usability, features: np.ndarray) -> np.ndarray:
     return ~np.isin(np.arange(len(features)), list(usability.reasons(features)))
 
 
-def _named(features: np.ndarray, identities: np.ndarray, probes: np.ndarray) -> np.ndarray:
-    return np.array([name is not None for name in Gallery.build(features, identities).identify(probes)[0]])
+def _gallery(features: np.ndarray, identities: np.ndarray, usability: Usability | None) -> Gallery:
+    photos = replace(Photos.of_arrays(features, identities), usability=usability)
+    return Gallery.of_photos(photos.usable(usability), Sampling.chosen())
+
+
+def _named(gallery: Gallery, probes: np.ndarray) -> np.ndarray:
+    return np.array([name is not None for name in gallery.identify(probes)[0]])
 
 
 @dataclass(frozen=True)
@@ -54,9 +60,8 @@ def trials(clean: np.ndarray, degraded: np.ndarray, usability: Usability, count:
         enrolled, strangers = np.split(rng.permutation(degraded), [_DEGRADED_PEOPLE])
         features = np.concatenate([*rng.permutation(clean)[:_CLEAN_PEOPLE], enrolled])
         if trial % 4 == 0:
-            without.append(_named(features, identities, strangers))
-        rows = usable(usability, features)
-        checked.append(_named(features[rows], identities[rows], strangers) & usable(usability, strangers))
+            without.append(_named(_gallery(features, identities, None), strangers))
+        checked.append(_named(_gallery(features, identities, usability), strangers))
     return Rates(1 - usable(usability, degraded).mean(), float(np.mean(without)), float(np.mean(checked)))
 
 
@@ -71,14 +76,31 @@ def _print_unusable(folder: str, usability: Usability, half: int) -> None:
             print(f"{folder}, {name}: {shares} are unusable")
 
 
+def _print_found(folder: str, usability: Usability, half: int) -> None:
+    """What the check costs: everybody's first photo of a kind is enrolled, and their others are the probes."""
+    embeddings = read_embeddings(folder)
+    profile = np.array(["profile" in path for path in embeddings.manifest.iter_paths()])
+    people = people_of(embeddings, half)
+    for enrolled, probing in ((False, False), (False, True), (True, True)) if profile.any() else ((False, False),):
+        first = np.array([rows[profile[rows] == enrolled][0] for rows in people])
+        probes = np.setdiff1d(np.concatenate([rows[profile[rows] == probing][:5] for rows in people]), first)
+        found = []
+        for check in (None, usability):
+            gallery = _gallery(embeddings.features[first], embeddings.manifest.labels[first], check)
+            answers, _ = gallery.identify(embeddings.features[probes])
+            found.append(np.mean(answers == embeddings.manifest.labels[probes]))
+        kinds = " found by ".join("profiles" if each else "other photos" for each in (probing, enrolled))
+        print(f"{folder}, {kinds}: {found[0]:.1%} without the check, {found[1]:.1%} with it", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("embeddings", help="of the crops, by this model")
     parser.add_argument("crops", type=Path, help="where the embeddings' paths start")
     parser.add_argument("--also", nargs="+", default=[], help="more embeddings whose unusable share to give")
-    parser.add_argument("--strangers", type=int, default=300)
-    parser.add_argument("--galleries", type=int, default=12)
+    parser.add_argument("--strangers", type=int, default=200)
+    parser.add_argument("--galleries", type=int, default=8)
     parser.add_argument("--kinds", nargs="+", help="functions of tools/degradations.py (default: all)")
     parser.add_argument("--half", type=int, choices=(0, 1), default=1)
     args = parser.parse_args()
@@ -86,6 +108,7 @@ def main() -> None:
     usability = measure_usability(embedder)
     for folder in (args.embeddings, *args.also):
         _print_unusable(folder, usability, args.half)
+        _print_found(folder, usability, args.half)
 
     people, paths = people_of(embeddings, args.half), list(embeddings.manifest.iter_paths())
     clean = np.stack([embeddings.features[rows[:_PHOTOS]] for rows in people if len(rows) >= _PHOTOS])

@@ -253,12 +253,14 @@ class Edit:
 
     def _sample(self, register: Register) -> None:
         features = self.database.features(register.states["photo"])
+        usability = self.database.usability()
         for one in sample(features, register.labels, register.states["confirmed"], self.header):
             name = register.names[one.label]
             states = register.states[one.rows]
             states["cluster"] = one.clusters
             states["kept"] = one.kept
-            self.database.put_identity(name, one.vectors, one.contested, states)
+            (length,) = self.database.register({name: states}).lengths(usability)
+            self.database.put_identity(name, one.vectors, one.contested, length, states)
             if one.contested:
                 self.change.contested.append(name)
         self.change.resampled_identities = len(register.names)

@@ -20,7 +20,7 @@ from insightface_cb.gallery.methods.sampling import Sampled, Sampling, labelled,
 from insightface_cb.gallery.scale import Scale, measure_scale
 from insightface_cb.gallery.snapshot import Snapshot
 from insightface_cb.metrics.labels import rows_by_label
-from insightface_cb.metrics.usability import Usability
+from insightface_cb.metrics.usability import Usability, lengths_of
 
 # One photo: its number, its cluster or the robust method's verdict, and whether the method or the owner keeps it.
 STATE = np.dtype([("photo", "<i8"), ("cluster", "<i4"), ("kept", "?"), ("confirmed", "?")])
@@ -198,6 +198,14 @@ class Register:
             identities = [self.names[label] for label in self.labels[block].tolist()]
             yield from zip(identities, self.paths(self.states["photo"][block]), strict=True)
 
+    def lengths(self, usability: Usability | None) -> np.ndarray:
+        """For each name, the mean length of its kept vectors. They count only under a model with a check of faces."""
+        if not (usability and usability.faults):
+            return np.full(len(self.names), np.nan)
+        kept = self.states["kept"]
+        lengths = np.concatenate([lengths_of(self.features[block]) for block in blocks_of(self.states["photo"][kept])])
+        return np.bincount(self.labels[kept], lengths) / np.bincount(self.labels[kept])
+
     def scale(self) -> Scale:
         return measure_scale(self.features, self.states["photo"], self.labels)
 
@@ -282,8 +290,9 @@ class Contents:
         states["kept"] = np.concatenate(kept)
         edges = np.concatenate([[0], np.cumsum(np.bincount(photos.labels))])
         names = tuple(map(NAME_TYPES[header.name_type], photos.names))
-        snapshot = Snapshot(names, np.repeat(np.arange(len(names)), counts), sampled, np.array(contested))
         register = Register(photos.names, edges, states, photos.features, photos.paths)
+        labels = np.repeat(np.arange(len(names)), counts)
+        snapshot = Snapshot(names, labels, sampled, np.array(contested), register.lengths(photos.usability))
         return cls(header, snapshot, register, photos.stamps, photos.usability)
 
     def __post_init__(self) -> None:

@@ -9,13 +9,14 @@ import numpy as np
 
 from insightface_cb.errors import UserError
 from insightface_cb.gallery.search import half_squares, nearest, nearest_people
-from insightface_cb.metrics.usability import Usability
+from insightface_cb.metrics.usability import Usability, lengths_of, margins
 from insightface_cb.metrics.vectors import check_features, unit
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in the photo's pixels
 Status = Literal["known", "unknown", "unusable", "contested", "no face"]
 FURTHEST = 2.0
 _AT_ONCE = 1 << 14
+_BOTH_POOR = "the model cannot tell it from an enrolled face that is as poor"
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Snapshot:
     labels: np.ndarray
     vectors: np.ndarray
     contested: np.ndarray  # for each name
+    lengths: np.ndarray | None = None  # for each name, the mean length of its photos' vectors; NaN if not known
 
     def __post_init__(self) -> None:
         for array in (self.labels, self.vectors, self.contested):
@@ -89,22 +91,41 @@ class Snapshot:
         labels, distances = zip(*self._nearest_of_blocks(probes, top), strict=True)
         return np.concatenate(labels), np.concatenate(distances)
 
+    @cached_property
+    def _usual_length(self) -> float | None:
+        if self.lengths is None or np.isnan(self.lengths).all():
+            return None
+        return float(np.nanmedian(self.lengths))
+
+    def _unusable(
+        self, probes: np.ndarray, labels: np.ndarray, distances: np.ndarray, threshold: float, usability: Usability
+    ) -> dict[int, str]:
+        """Why, by row. `labels` and `distances` are those of each probe's nearest people."""
+        reasons = usability.reasons(probes)
+        if self.lengths is None or self._usual_length is None:
+            return reasons
+        margin = margins(lengths_of(probes), self.lengths[labels[:, 0]], self._usual_length)
+        nearest = distances[:, 0]
+        doubtful = (nearest < threshold) & (margin > 0) & (nearest**2 + 2 * margin >= threshold**2)
+        return dict.fromkeys(np.flatnonzero(doubtful).tolist(), _BOTH_POOR) | reasons
+
     def identities(
         self, probes: np.ndarray, threshold: float, usability: Usability | None
     ) -> tuple[list[Any], np.ndarray]:
         """Of `answers`, only each identity and distance, which is quicker."""
         if not self.names:
             return [None] * len(probes), np.full(len(probes), FURTHEST, np.float32)
-        labels, distances = (found[:, 0] for found in self.nearest(probes, 1))
+        found = self.nearest(probes, 1)
+        labels, distances = (each[:, 0] for each in found)
         known = (distances < threshold) & ~self.contested[labels]
         if usability:
-            known[list(usability.reasons(probes))] = False
+            known[list(self._unusable(probes, *found, threshold, usability))] = False
         return [self.names[label] if sure else None for label, sure in zip(labels, known, strict=True)], distances
 
     def answers(self, probes: np.ndarray, top: int, threshold: float, usability: Usability | None) -> list[Identified]:
         """A probe gets a name if it is usable, strictly below the threshold, and its person is not contested."""
-        reasons = usability.reasons(probes) if usability else {}
         people, distances = self.nearest(probes, top)
+        reasons = self._unusable(probes, people, distances, threshold, usability) if usability else {}
         answers = []
         for row, (labels, lengths) in enumerate(zip(people.tolist(), distances.tolist(), strict=True)):
             distance = lengths[0] if labels else FURTHEST

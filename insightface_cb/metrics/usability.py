@@ -14,6 +14,23 @@ from insightface_cb.metrics.vectors import unit
 
 _VERSION = 1
 _BLOCK = 1 << 14
+_GOOD_LENGTH = 0.9  # as a share of the usual one
+_MARGIN = 0.8  # in cosine, for two vectors of no length at all
+
+
+def lengths_of(features: np.ndarray) -> np.ndarray:
+    """NaN for a vector that was scaled to length 1, which tells nothing."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", features, features, dtype=np.float32, casting="same_kind"))
+    return np.where(abs(lengths - 1) < 1e-3, np.nan, lengths)
+
+
+def margins(first: np.ndarray, second: np.ndarray, usual: float) -> np.ndarray:
+    """How much higher a cosine must be to count, between vectors of these lengths.
+
+    A model gives short vectors for faces that it can only half read, and two of those are alike whoever they show.
+    """
+    poorness = [np.nan_to_num(_GOOD_LENGTH - lengths / usual).clip(min=0) for lengths in (first, second)]
+    return _MARGIN * np.sqrt(poorness[0] * poorness[1])
 
 
 @dataclass(frozen=True, eq=False)

@@ -164,6 +164,23 @@ def test_a_face_that_the_model_cannot_read_is_not_enrolled_and_gets_no_name(face
     assert Gallery.load("g").identify(faces[99], threshold=2)[0] == [None] * 10
 
 
+@pytest.mark.parametrize("added_later", [False, True])
+def test_two_half_readable_faces_must_be_more_alike_to_match(faces, cli, added_later):
+    """Their vectors are short, and share a direction."""
+    poor = 0.3 * (faces[50:60] + faces[98, 0] * 1.1)
+    people = {f"p{person}": faces[person, :5] for person in range(30)}
+    archive = source("archive", people if added_later else people | {"Poor": poor[0, :1]})
+    (archive / USABILITY).write_bytes(Usability(unit(faces[99, :1]), np.array([0.9]), ("blurred",)).to_bytes())
+    cli("gallery", "build", archive, "g")
+    gallery = Gallery.open("g")
+    gallery.add(poor[0, 0], "Poor")
+    strangers = poor[1:, 0]
+    assert set(gallery.identify(unit(strangers))[0]) == {"Poor"}
+    assert set(gallery.identify(strangers)[0]) == {None}
+    assert {answer.status for answer in gallery.rank(strangers)} == {"unusable"}
+    assert (named(poor[0, 1:]), named(0.4 * faces[3, 5:])) == ({"Poor"}, {"p3"})
+
+
 def test_real_strangers_set_the_threshold_and_still_do_after_a_change(faces, cli):
     estimated = cli("gallery", "calibrate", "g", "--fpir", 0.05)
     people = {f"s{person}": faces[person, :2] for person in range(100, 400)} | {"known": faces[4, 8:]}

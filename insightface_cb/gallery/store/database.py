@@ -48,6 +48,7 @@ _TABLES = (
         key INTEGER,  -- a salted hash of the name; NULL in a blanked row
         name TEXT,
         contested INTEGER,
+        length REAL,  -- the mean of its kept photos' vectors, if that tells how well the model reads them
         vectors BLOB,  -- little-endian float32
         states BLOB  -- for each photo: int64 id, int32 cluster or verdict, a byte each for kept and confirmed
     )""",
@@ -191,7 +192,8 @@ class Database:
             self.connection.executemany("INSERT INTO photos VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
         for label, name in enumerate(register.names):
             vectors = snapshot.vectors[snapshot.edges[label] : snapshot.edges[label + 1]]
-            self._append_identity(name, vectors, bool(snapshot.contested[label]), register.states_of(label))
+            length = np.nan if snapshot.lengths is None else snapshot.lengths[label]
+            self._append_identity(name, vectors, bool(snapshot.contested[label]), length, register.states_of(label))
 
     def key(self, content: str | bytes) -> int:
         return salted(self.header.salt, content)
@@ -239,7 +241,8 @@ class Database:
         return np.frombuffer(content, "<f4").reshape(-1, self.header.width or 1)
 
     def snapshot(self) -> Snapshot:
-        listed = self.execute("SELECT name, id, contested, length(vectors) FROM identities WHERE key IS NOT NULL")
+        columns = "name, id, contested, length(vectors), length"
+        listed = self.execute(f"SELECT {columns} FROM identities WHERE key IS NOT NULL")
         rows = sorted(listed, key=lambda row: natural_order(row[0]))
         names = tuple(NAME_TYPES[self.header.name_type](row[0]) for row in rows)
         counts = np.array([row[3] for row in rows], int) // (4 * (self.header.width or 1))
@@ -247,7 +250,8 @@ class Database:
         found = self.execute(query, [json.dumps([row[1] for row in rows])])
         vectors = stacked(self._matrix(content) for (content,) in found)
         contested = np.array([row[2] for row in rows], bool)
-        return Snapshot(names, np.repeat(np.arange(len(rows)), counts), vectors, contested)
+        lengths = np.array([row[4] for row in rows], float)
+        return Snapshot(names, np.repeat(np.arange(len(rows)), counts), vectors, contested, lengths)
 
     def all_states(self) -> dict[str, np.ndarray]:
         rows = self.execute("SELECT name, states FROM identities WHERE key IS NOT NULL")
@@ -289,9 +293,11 @@ class Database:
         row = self.execute("SELECT contested FROM identities WHERE key = ?", [self.key(name)]).fetchone()
         return bool(row and row[0])
 
-    def _append_identity(self, name: str, vectors: np.ndarray, contested: bool, states: np.ndarray) -> None:
-        row = self.key(name), name, contested, _bytes(vectors), states.tobytes()
-        self.execute("INSERT INTO identities VALUES (NULL, ?, ?, ?, ?, ?)", row)
+    def _append_identity(
+        self, name: str, vectors: np.ndarray, contested: bool, length: float, states: np.ndarray
+    ) -> None:
+        row = self.key(name), name, contested, float(length), _bytes(vectors), states.tobytes()
+        self.execute("INSERT INTO identities VALUES (NULL, ?, ?, ?, ?, ?, ?)", row)
 
     def _count(self, sign: int, vectors: int, states: np.ndarray) -> None:
         self.header.identities += sign
@@ -299,9 +305,9 @@ class Database:
         self.header.photos += sign * len(states)
         self.header.pruned += sign * int((~states["kept"]).sum())
 
-    def put_identity(self, name: str, vectors: np.ndarray, contested: bool, states: np.ndarray) -> None:
+    def put_identity(self, name: str, vectors: np.ndarray, contested: bool, length: float, states: np.ndarray) -> None:
         self.erase_identity(name)
-        self._append_identity(name, vectors, contested, states)
+        self._append_identity(name, vectors, contested, length, states)
         self._count(1, len(vectors), states)
 
     def erase_identity(self, name: str) -> None:
@@ -310,7 +316,7 @@ class Database:
         row = self.execute("SELECT length(vectors), states FROM identities WHERE key = ?", [key]).fetchone()
         if row:
             self._count(-1, row[0] // (4 * (self.header.width or 1)), np.frombuffer(row[1], STATE))
-            blank = "key = NULL, name = NULL, contested = NULL, vectors = NULL, states = NULL"
+            blank = "key = NULL, name = NULL, contested = NULL, length = NULL, vectors = NULL, states = NULL"
             self.execute(f"UPDATE identities SET {blank} WHERE key = ?", [key])
             self.header.blank_identities += 1
 
