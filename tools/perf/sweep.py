@@ -48,6 +48,7 @@ _SETTINGS: list[dict[str, Any]] = [
     {"augment": "quality"},
     {"augment": "full"},
     _FROZEN,
+    {"optimiser": "lars", **_FROZEN},
     {"network": "tiny-mobile", **_FROZEN},
     {"network": "mobilefacenet", **_FROZEN},
 ]
