@@ -77,17 +77,28 @@ class GpuFrozenNorm(CpuFrozenNorm):
         return F.reshape_like(F.broadcast_add(scaled, F.reshape(shift, shape=(1, -1, 1))), x)
 
 
+def _gpu_relu6(F: Any, x: Tensor) -> Tensor:
+    return F.clip(x, 0, 6)
+
+
+def _cpu_relu6(F: Any, x: Tensor) -> Tensor:
+    """`clip` branches on each value. After a relu the processor predicts that, and a step is far faster."""
+    return F.clip(F.Activation(x, act_type="relu"), 0, 6)
+
+
 @dataclass(frozen=True)
 class Forms:
     """The blocks for the layers whose best form depends on the device."""
 
     prelu: Callable[[int, str], Any]  # from the channels and a name prefix
     norm: Callable[..., Any] = nn.BatchNorm
+    relu6: Callable[[Any, Tensor], Tensor] = _gpu_relu6
 
     @classmethod
     def on(cls, device: str, *, frozen_statistics: bool) -> "Forms":
         prelu, frozen_norm = (CpuPReLU, CpuFrozenNorm) if device == CPU else (GpuPReLU, GpuFrozenNorm)
-        return cls(prelu, frozen_norm if frozen_statistics else nn.BatchNorm)
+        relu6 = _cpu_relu6 if device == CPU else _gpu_relu6
+        return cls(prelu, frozen_norm if frozen_statistics else nn.BatchNorm, relu6)
 
 
 class _Residual(mxnet.gluon.HybridBlock):
@@ -114,7 +125,7 @@ def _block(layer: layers.Layer, forms: Forms) -> Any:
         case layers.ReLU():
             return nn.Activation("relu", prefix=prefix)
         case layers.ReLU6():
-            return nn.HybridLambda(lambda F, x: F.clip(x, 0, 6), prefix=prefix)
+            return nn.HybridLambda(forms.relu6, prefix=prefix)
         case layers.Flatten():
             return nn.Flatten(prefix=prefix)
         case layers.Dense():
@@ -123,7 +134,11 @@ def _block(layer: layers.Layer, forms: Forms) -> Any:
             eps = next(inner.eps for inner in layer.body if isinstance(inner, layers.Norm))
             norm_options = {"epsilon": eps, "momentum": layers.NORM_MOMENTUM}
             options = {"norm_layer": forms.norm, "norm_kwargs": norm_options, "prefix": prefix}
-            return linear_bottleneck()(layer.inputs, layer.width, layer.expansion, layer.stride, **options)
+            block = linear_bottleneck()(layer.inputs, layer.width, layer.expansion, layer.stride, **options)
+            for at, inner in enumerate(layer.body):
+                if isinstance(inner, layers.ReLU6):  # ours, in the place of gluoncv's
+                    block.out.register_child(_block(inner, forms), str(at))
+            return block
         case layers.Block():
             body = _chain(layer.body, forms)
             return body if layer.shortcut is None else _Residual(body, _chain(layer.shortcut, forms), prefix)
