@@ -429,6 +429,13 @@ class RecipeOptions:
     models: Annotated[
         Sequence[str], _data_list("embeds the corpus, or is scored as an extra row", TEXT, "MODEL", flags=("--model",))
     ] = ()
+    init: Annotated[
+        Path | None, _data("your_corpus fine-tunes this, and shows it as the row to beat", PATH, "MODEL")
+    ] = None
+    extra_rows: Annotated[
+        Sequence[str] | None,
+        Option("for your_corpus: diverse, even-sampler", OneOf(("diverse", "even-sampler")), "LIST", many="commas"),
+    ] = None
     input_range: InputRange = None
     channels: Channels = None
     cleaned: Annotated[bool, _data("score MegaFace with InsightFace's noise lists", SWITCH)] = False

@@ -50,7 +50,7 @@ class RecipeRun:
 
     @property
     def advice(self) -> "Advice | None":
-        """What `your_corpus` chose, and the commands that repeat it."""
+        """What `your_corpus` chose: the path of the `model`, and the `commands` that repeat its training."""
         return self.results.get("advice")
 
     def __str__(self) -> str:
@@ -103,6 +103,7 @@ def run_recipe(
     """
     folder = recipe_folder(os.fspath(recipe))  # a wrong name need not wait for the imports
 
+    from insightface_cb.experiments import CorpusRecipe
     from insightface_cb.experiments.options import RunOptions
     from insightface_cb.experiments.recipe import Plan, load_recipe
     from insightface_cb.experiments.tables import read_paper
@@ -114,6 +115,8 @@ def run_recipe(
     run = RunOptions.of(
         options, Store(as_path(store).resolve()), as_path(out) if out else Path("results") / folder.name
     )
+    if not isinstance(loaded, CorpusRecipe):
+        run.refuse("only your_corpus has that", "init", "extra_rows")
     if run.cost:
         if run.corpus or run.datasets or run.benchmarks:
             note(f"{option('cost')} does not look at your data or the store. {option('dry_run')} alone does.")

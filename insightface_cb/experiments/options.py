@@ -149,7 +149,7 @@ class RunOptions(RecipeOptions):
         if "network" in choices:
             choices["networks"] = choices.pop("network")
         options = cls(store, choices, out, reading, **{name: value for name, value in given.items() if name in _FLAGS})
-        if not options.models:
+        if not (options.models or options.init):
             options.refuse("it was given no model", "input_range", "channels")
         return options
 
@@ -165,8 +165,8 @@ class RunOptions(RecipeOptions):
     def seed_range(self, default: int = 1) -> range:
         return range(self.first_seed, self.first_seed + (self.seeds or default))
 
-    def spec_of(self, model: str) -> ModelSpec:
-        """One of the `models`, with what the user said of its input."""
+    def spec_of(self, model: str | Path) -> ModelSpec:
+        """One of the `models`, or `init`, with what the user said of its input."""
         return ModelSpec(model, input_range=self.input_range, channels=self.channels)
 
     def settings(self, base: Settings, also: Collection[str] = ()) -> Settings:

@@ -39,6 +39,8 @@ def _grouped(rows: Sequence[Row], label: str | None) -> dict[str, list[Row]]:
 
 
 def _style(row: Row, otherwise: str) -> str:
+    if row.chosen:
+        return "chosen"
     if row.given:
         return "given"
     return "dotted" if row.aside else otherwise
@@ -111,19 +113,19 @@ class Sweep(Plot):
 
 @dataclass(frozen=True)
 class Ranking(Plot):
-    """A panel for each column, with the rows one below the other."""
+    """A panel for each column, with the rows one below the other and their 95% intervals."""
 
     columns: Sequence[str]
 
     def _series(self, finished: Finished, column: str) -> list[Series]:
         series: list[Series] = []
         for row in self.rows(finished):
-            cell = finished.cell(row, column)
+            cell = finished.cell(row, column) | finished.interval(row, column)
             if "value" in cell:
                 label = next(iter(row.labels.values()))
                 series.append({"label": label, "y": [cell["value"]], "style": _style(row, "points")})
-                if "std" in cell:
-                    series[-1]["error"] = [cell["std"]]
+                if "low" in cell:
+                    series[-1]["interval"] = [cell["low"], cell["high"]]
         return series
 
     def panels(self, finished: Finished) -> list[Panel]:

@@ -56,8 +56,9 @@ class Series(TypedDict, total=False):
     y: list[float]
     z: list[float]  # a heat map's values, or a scatter's classes
     error: list[float]
+    interval: list[float]  # the ends of a ranking's 95% interval
     marks: list[str]  # a text beside each point
-    style: str  # "points", "line", "dashed", "dotted" (an untrained baseline), "given" (a user's model) or "paper"
+    style: str  # "points", "line", "dashed", "dotted" (untrained), "given" (a user's model), "chosen" or "paper"
 
 
 class Panel(TypedDict, total=False):
@@ -79,6 +80,7 @@ class Figure(TypedDict, total=False):
 class Advice(TypedDict):
     lines: list[str]
     commands: list[str]  # for a shell
+    model: str  # the path of the chosen one
 
 
 class _Optional(TypedDict, total=False):

@@ -25,6 +25,7 @@ class Row:
     baseline: str | None = None  # the row that its "gain" is over
     aside: bool = False  # an untrained baseline or a user's model: shown, but no part of the design
     given: bool = False  # a user's model
+    chosen: bool = False  # the one that the recipe advises
     trained_on: Sequence[str] = ()  # the test sets on which it is not scored, as it has seen their images
     unchecked: Sequence[str] = ()  # the test sets whose people it may have been trained on
 
@@ -149,7 +150,7 @@ class Finished:
             cell["paper"] = float(published)
         return cell
 
-    def _interval(self, row: Row, column: str) -> Cell:
+    def interval(self, row: Row, column: str) -> Cell:
         measure = self.measure(row.key, column)
         if not measure:
             return {}
@@ -200,7 +201,7 @@ class Finished:
                 columns[key] = {"key": key, "title": title, "digits": self.column(column).digits}
                 line["cells"][key] = self.cell(row, column)
                 if column in layout.intervals:
-                    line["cells"][key].update(self._interval(row, column))
+                    line["cells"][key].update(self.interval(row, column))
                 if row.key in best[column]:
                     line["best"].append(key)
         return {

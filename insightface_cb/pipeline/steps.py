@@ -141,11 +141,14 @@ class Model:
     source: Path | None = None
     untrained: str | None = None
     spec: ModelSpec | None = None  # of a given model
+    init: ModelSpec | None = None  # of the model that it fine-tunes
 
     @classmethod
-    def trained(cls, store: Store, label: str, packed: PackStep, training: Training) -> "Model":
+    def trained(
+        cls, store: Store, label: str, packed: PackStep, training: Training, init: "Model | None" = None
+    ) -> "Model":
         place = store.place("models", packed.place(store).name, key_of(training))
-        return cls(place.name, label, place, training)
+        return cls(place.name, label, place, training, init=init.spec if init else None)
 
     @classmethod
     def baseline(cls, store: Store, network: str) -> "Model":
@@ -155,7 +158,8 @@ class Model:
     @classmethod
     def given(cls, spec: ModelSpec) -> "Model":
         key = as_embedder(replace(spec, mirror=False, devices=CPU)).fingerprint
-        return cls(key, str(spec.path), files.as_path(spec.path).absolute(), spec=spec)
+        place = files.as_path(spec.path).absolute()
+        return cls(key, str(spec.path), place, spec=replace(spec, path=place))
 
     @property
     def ready(self) -> bool:
@@ -174,13 +178,9 @@ class Model:
         elif self.training and self.source:
             with files.locked(self.place):  # whoever comes second finds it done
                 if not self.ready:
-                    train(
-                        open_source(self.source, cache=store.cache),
-                        self.place,
-                        self.training,
-                        devices,
-                        label=self.label,
-                    )
+                    crops = open_source(self.source, cache=store.cache)
+                    init = replace(self.init, devices=devices[0]) if self.init else None
+                    train(crops, self.place, self.training, devices, self.label, init)
 
 
 @dataclass(frozen=True)

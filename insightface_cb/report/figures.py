@@ -90,7 +90,13 @@ def _lines(axes: Any, panel: Panel) -> None:
 def _ranking(axes: Any, panel: Panel) -> None:
     for at, series in enumerate(panel["series"]):
         colour = {"dotted": _BASELINE, "given": _COLOURS[1]}.get(series["style"], _COLOURS[0])
-        axes.errorbar(series["y"], [at], xerr=series.get("error"), marker="o", capsize=2, color=colour)
+        bars: Any = series.get("error")
+        if "interval" in series:
+            bars = np.abs(np.subtract(series["interval"], series["y"]))[:, None]
+        axes.errorbar(series["y"], [at], xerr=bars, marker="o", capsize=2, color=colour)
+        if series["style"] == "chosen":
+            axes.axhspan(at - 0.45, at + 0.45, color=_COLOURS[2], alpha=0.15, linewidth=0)
+            axes.plot(series["y"], [at], marker="*", markersize=15, color=_COLOURS[2], zorder=3)
     axes.set_yticks(range(len(panel["series"])), [series["label"] for series in panel["series"]])
     axes.tick_params(labelleft=axes.get_subplotspec().is_first_col())
     axes.invert_yaxis()
@@ -139,6 +145,10 @@ def draw(figure: Figure, results: Results, file_type: str = "png") -> bytes:
         remarks = heading(results)
         if any("error" in series for panel in panels for series in panel["series"]):
             remarks.append("Bars: the standard deviation over seeds or splits.")
+        if any("interval" in series for panel in panels for series in panel["series"]):
+            remarks.append("Bars: each row's 95% interval. Rows whose bars overlap may still differ, pair by pair.")
+        if any(series.get("style") == "chosen" for panel in panels for series in panel["series"]):
+            remarks.append("The green band marks the choice.")
         caption = textwrap.fill(" ".join(remarks), int(16 * width))
         canvas.supxlabel(caption, size=8, color="#B00020" if results["stand_in"] else "0.3")
         buffer = io.BytesIO()

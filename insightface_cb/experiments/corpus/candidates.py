@@ -20,6 +20,7 @@ from insightface_cb.system.devices import inference_device
 
 _DEPTHS = range(2, 101)  # up to the paper's deepest
 _MOST_SHAPES = 4
+_FEWEST_IMAGES = 4  # two each of two people
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,14 @@ class CandidateSet:
     subset: Balanced | RandomImages
     sampler: str = "image"
     diverse: bool = False
+    length: int = 1  # its steps, as a multiple of the other rows'
 
     @property
     def whole(self) -> bool:
         return self.subset == Balanced()
+
+
+EVEN_SAMPLER = CandidateSet("Even sampler", Balanced(), sampler="identity")
 
 
 def _balanced(images: int, depth: int) -> CandidateSet:
@@ -47,45 +52,50 @@ def _depths(corpus: Corpus, images: int, wanted: Sequence[int]) -> list[int]:
     possible = np.array([depth for depth in _DEPTHS if _can_supply(corpus.counts, images, depth)])
     for depth in wanted:
         if not _can_supply(corpus.counts, images, depth):
-            remedy = (
-                f"Depths from {possible[0]} to {possible[-1]} may work" if len(possible) else "Ask for fewer images"
-            )
             raise UserError(
                 f"{images:,} images at depth {depth} need {max(2, breadth_for(images, depth)):,} identities, and "
                 f"{np.count_nonzero(corpus.counts >= depth):,} with so many images are left to train on. "
-                f"{remedy}: change {option('depths')} or {option('images')}."
+                f"Depths from {possible[0]} to {possible[-1]} may work: "
+                f"change {option('depths')} or {option('images')}."
             )
-    if wanted or not len(possible):
+    if wanted:
         return sorted(wanted)
     count = min(_MOST_SHAPES, 1 + round(np.log2(possible[-1] / possible[0])))
     targets = np.geomspace(possible[0], possible[-1], count)
     return sorted({int(possible[np.abs(np.log(possible / target)).argmin()]) for target in targets})
 
 
-def candidates(corpus: Corpus, images: int, depths: Sequence[int], notes: list[str]) -> list[CandidateSet]:
-    """All but the diverse selection. `notes` gets the reason for any that is left out."""
+def _check_budget(corpus: Corpus, images: int) -> None:
+    """It must leave some images out, and allow a balanced subset."""
     available = int(corpus.counts.sum())
-    if not 2 <= images < available:
-        raise UserError(
-            f"{corpus.name} has {available:,} images left to train on, after {len(corpus.excluded):,} people are held "
-            f"out or excluded. Give {option('images')} from 2 to {available - 1:,}: the size of the subsets to compare."
-        )
+    if images < available and any(_can_supply(corpus.counts, images, depth) for depth in _DEPTHS):
+        return
+    breadths = {depth: int(np.count_nonzero(corpus.counts >= depth)) for depth in _DEPTHS}
+    sizes = [depth * breadth for depth, breadth in breadths.items() if breadth >= 2]
+    most = min(max(sizes, default=0), available - 1)
+    left = (
+        f"{corpus.name} has {available:,} images left to train on, after {len(corpus.excluded):,} people are held out "
+        "or excluded"
+    )
+    if most < _FEWEST_IMAGES:
+        raise UserError(f"{left}. Too few of their people have two images for a balanced subset. Add photos.")
+    raise UserError(
+        f"{left}, and no balanced subset of them has {images:,}. Give {option('images')} from {_FEWEST_IMAGES} to "
+        f"{most:,}: the size of the subsets to compare."
+    )
+
+
+def candidates(corpus: Corpus, images: int, depths: Sequence[int], notes: list[str]) -> list[CandidateSet]:
+    """The rows of every run. `notes` gets the reason for any that is left out."""
+    _check_budget(corpus, images)
     found = [CandidateSet("Random", RandomImages(images))]
     found += [_balanced(images, depth) for depth in _depths(corpus, images, depths)]
-    if len(found) == 1:
-        notes.append(
-            f"No balanced subset has {images:,} images: `insightface-cb stats` lists the sizes that there are."
-        )
     cap = max(2, smallest_cap(corpus.counts, images))  # one image shows nothing of how a face varies
     if cap < corpus.counts.max():
         found.append(CandidateSet(f"Capped at {cap}", RandomImages(images, max_depth=cap)))
     else:
         notes.append(f"There is no capped row: a cap that leaves {images:,} images cuts nobody's.")
-    return [
-        *found,
-        CandidateSet("Whole corpus", Balanced()),
-        CandidateSet("Even sampler", Balanced(), sampler="identity"),
-    ]
+    return [*found, CandidateSet("Whole corpus", Balanced())]
 
 
 def diverse_candidate(others: Sequence[CandidateSet], counts: np.ndarray) -> CandidateSet | None:
@@ -111,7 +121,10 @@ class CorpusEmbeddings:
 
     @classmethod
     def of(cls, options: RunOptions, corpus: Corpus) -> "CorpusEmbeddings | None":
-        if len(options.embeddings or options.models) > 1:
+        """None unless the diverse row is asked for. Embeddings have no other use here, so they ask for it too."""
+        if not options.embeddings and "diverse" not in (options.extra_rows or ()):
+            return None
+        if len(options.embeddings or options.models) != 1:
             raise UserError(
                 f"The diverse row needs one set of embeddings. Give {option('embeddings')} once, "
                 f"or else {recipe_option('models')} once."
@@ -119,8 +132,6 @@ class CorpusEmbeddings:
         if options.embeddings:
             folder = options.embeddings[0]
             return cls(options, corpus, folder, embeddings_fingerprint(folder, options.cache))
-        if not options.models:
-            return None
         model = Model.given(options.spec_of(options.models[0]))
         key = options.store.place("embeddings", corpus.key, model.key).name
         return cls(options, corpus, options.store.root / "embeddings" / key, key, model)

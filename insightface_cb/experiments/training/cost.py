@@ -17,7 +17,7 @@ from insightface_cb.pipeline.local import gpu_slots
 from insightface_cb.pipeline.steps import PackSize
 from insightface_cb.specs import Balanced, LongTail, Subset, Training
 from insightface_cb.system.devices import CPU
-from insightface_cb.training.architectures import architecture
+from insightface_cb.training.architectures import Architecture, architecture
 
 _MOST_CLASSES = 50_000  # that are timed: a million centres would take gigabytes
 _BYTES_A_CROP = 6_000
@@ -37,13 +37,13 @@ def _duration(hours: float) -> str:
     return f"{hours:.1f} hours" if hours < 72 else f"{hours:,.0f} hours ({hours / 24:,.0f} days)"
 
 
-def _seconds(training: Training, classes: int, device: str) -> float:
+def _seconds(training: Training, classes: int, device: str, network: Architecture | None) -> float:
     """For one step. Its time is linear in the classes."""
-    timed = seconds_per_step(training, min(classes, _MOST_CLASSES), [device])
+    timed = seconds_per_step(training, min(classes, _MOST_CLASSES), [device], network)
     if classes <= _MOST_CLASSES:
         return timed
     few = _MOST_CLASSES // 50
-    per_class = max(timed - seconds_per_step(training, few, [device]), 0) / (_MOST_CLASSES - few)
+    per_class = max(timed - seconds_per_step(training, few, [device], network), 0) / (_MOST_CLASSES - few)
     return timed + per_class * (classes - _MOST_CLASSES)
 
 
@@ -63,7 +63,9 @@ def _on_gpus(jobs: Collection[tuple[Training, float]], devices: list[str]) -> tu
     return max(ends), sum(working)
 
 
-def estimate(to_do: Mapping[str, tuple[Training, int]], options: RunOptions) -> Cost:
+def estimate(
+    to_do: Mapping[str, tuple[Training, int]], options: RunOptions, imported: Architecture | None = None
+) -> Cost:
     """`to_do` has each model's training and its number of classes. Each network is timed once, at their mean."""
     if not to_do:
         return Cost({}, [], 0.0)
@@ -77,7 +79,7 @@ def estimate(to_do: Mapping[str, tuple[Training, int]], options: RunOptions) -> 
     for network in dict.fromkeys(training.network for training, _ in to_do.values()):
         alike = {key: training for key, (training, _) in to_do.items() if training.network == network}
         classes = round(mean(to_do[key][1] for key in alike))
-        seconds = _seconds(next(iter(alike.values())), classes, devices[0])
+        seconds = _seconds(next(iter(alike.values())), classes, devices[0], imported)
         hours |= {key: training.steps * seconds / 3600 for key, training in alike.items()}
     total = sum(hours.values())
     where = "the CPU"

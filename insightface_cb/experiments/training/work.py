@@ -17,6 +17,7 @@ from insightface_cb.pipeline.local import plan_slots, run_here
 from insightface_cb.pipeline.steps import CLASS_WEIGHTS, Model, PackStep, Task, Test
 from insightface_cb.specs import Training
 from insightface_cb.training import history
+from insightface_cb.training.architectures import Architecture
 
 Packs = Mapping[str, PackStep]  # each trained model's data, by the model's key
 
@@ -68,6 +69,7 @@ class Work:
     inputs: Inputs
     tests: Sequence[Test]
     centres: bool = False
+    init: Model | None = None  # what every row fine-tunes
     rows: list[Row] = field(default_factory=list)  # the recipe's, then the untrained baselines and the user's models
     tasks: dict[str, list[Task]] = field(default_factory=dict)  # by row, one for each seed
     packs: dict[str, PackStep] = field(default_factory=dict)  # by model
@@ -87,23 +89,28 @@ class Work:
             label = f"{_row_label(row)}, seed {seed}" if len(by_seed) > 1 else _row_label(row)
             models = []
             for packed, training in trainings:
-                models.append(Model.trained(store, label, packed, training))
+                models.append(Model.trained(store, label, packed, training, self.init))
                 self.packs[models[-1].key] = packed
             self.tasks.setdefault(row.key, []).append(Task(store, tuple(models), tests))
-            self.baselines[row.key] = [Model.baseline(store, training.network).key for _, training in trainings]
+            if not self.init:
+                self.baselines[row.key] = [Model.baseline(store, training.network).key for _, training in trainings]
 
     def add_asides(self) -> None:
-        """After the recipe's rows: each network untrained, and the user's models."""
+        """After the recipe's rows: the model that they fine-tune or each network untrained, and the user's models."""
         if not self.tests:
             return
         options = self.inputs.options
-        for network in dict.fromkeys(training.network for training in self.trainings()):
-            model = Model.baseline(options.store, network)
-            self._add_aside(model, model.label)
+        if self.init:
+            self._add_aside(self.init, f"given: {_given_label(self.init.label)}")
+        else:
+            for network in dict.fromkeys(training.network for training in self.trainings()):
+                model = Model.baseline(options.store, network)
+                self._add_aside(model, model.label)
         for name in options.models:
             label = f"given: {_given_label(name)}"
             model = Model.given(options.spec_of(name))
-            self._add_aside(model, label, self._trained_on(name, label))
+            if model.key not in self.tasks:
+                self._add_aside(model, label, self._trained_on(name, label))
 
     def _trained_on(self, model: str, label: str) -> list[str]:
         """The test sets that have training images of a user's model."""
@@ -145,7 +152,8 @@ class Work:
     def trainings(self) -> list[Training]:
         return [training for _, training in self._trained()]
 
-    def plan(self) -> Plan:
+    def plan(self, network: Architecture | None = None) -> Plan:
+        """`network` is that of the model that is fine-tuned."""
         trained = self._trained()
         sizes = [self.packs[model.key].size(self.inputs.options.store) for model, _ in trained]
         to_do = {
@@ -153,7 +161,7 @@ class Work:
             for (model, training), size in zip(trained, sizes, strict=True)
             if not model.ready
         }
-        cost = estimate(to_do, self.inputs.options)
+        cost = estimate(to_do, self.inputs.options, network)
         steps = [
             Step(
                 f"train {model.label}: {training.network}, {training.steps:,} steps on {size.images:,} images",
