@@ -167,7 +167,9 @@ def test_a_dry_run_counts_images_hours_and_excluded_people(crops, cli, handed):
 
 def test_a_million_classes_are_estimated_from_fewer(handed, monkeypatch):
     timed = []
-    monkeypatch.setattr(cost, "seconds_per_step", lambda _, classes, __, _network: timed.append(classes) or 2 + classes / 1e5)
+    monkeypatch.setattr(
+        cost, "seconds_per_step", lambda _, classes, __, _network: timed.append(classes) or 2 + classes / 1e5
+    )
     found = cost.estimate({"model": (Training(steps=3600), 1_000_000)}, RunOptions(Store(Path("store"))))
     assert found.hours == {"model": pytest.approx(12)}
     assert max(timed) <= 50_000
