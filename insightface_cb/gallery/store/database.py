@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, cast
 
 import numpy as np
@@ -76,6 +76,7 @@ _INDEXES = (
 )
 _IN_ORDER = "FROM json_each(?) AS wanted CROSS JOIN photos ON photos.id = wanted.value"  # the join keeps the order
 _BLANKS_TO_SPARE = 64
+_ROWS_AT_ONCE = 4000  # in a statement, during which other threads can run; SQLite takes 32,766 values
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,8 +189,11 @@ class Database:
             features = np.ascontiguousarray(register.features[span], "<f4")
             vectors = features.view(f"V{features[0].nbytes}").ravel().tolist()
             columns = block.tolist(), self._path_keys(paths), owners[span].tolist(), repeat(self.header.source)
-            rows = zip(*columns, *stamps.T.tolist(), paths, vectors, strict=False)
-            self.connection.executemany("INSERT INTO photos VALUES (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+            rows = list(zip(*columns, *stamps.T.tolist(), paths, vectors, strict=False))
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                some = rows[start : start + _ROWS_AT_ONCE]
+                places = ", ".join(["(?, ?, ?, ?, ?, ?, ?, ?)"] * len(some))
+                self.execute(f"INSERT INTO photos VALUES {places}", list(chain.from_iterable(some)))
         for label, name in enumerate(register.names):
             vectors = snapshot.vectors[snapshot.edges[label] : snapshot.edges[label + 1]]
             length = np.nan if snapshot.lengths is None else snapshot.lengths[label]

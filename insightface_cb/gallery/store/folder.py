@@ -6,6 +6,7 @@ Every operation has a connection of its own, so threads and forked processes sha
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -207,9 +208,12 @@ class Folder:
         """Write a whole gallery. `check` runs when nobody else can write, and raises if the old one must stay."""
         with self._staging() as stage:
             check()
-            with self._connect(stage / DATABASE) as connection:
+            with ThreadPoolExecutor(1) as pool, self._connect(stage / DATABASE) as connection:
+                lists = pool.submit(write_lists, stage, view)
+                if isinstance(view, Database):  # its connection does one thing at a time
+                    lists.result()
                 copy_into(connection, view, self._shown)
-            write_lists(stage, view)
+                lists.result()
             write_failed(stage, failed)
             self._publish_database(stage)
             self._publish_lists(stage)
