@@ -108,8 +108,11 @@ def _of_photos(listing: Manifest, embedder: Embedder, source: FaceSource, galler
             bad = sorted(cropper.failed)
             listed = cropper.manifest.take(np.array(bad)).rows()
             failed = [Refusal(*photo, cropper.failed[row]) for photo, row in zip(listed, bad, strict=True)]
-        parts = (features, found.features)
-        features = stacked(part[block] for part in parts for block in blocks_of(np.arange(len(part))))
+        if len(rows):
+            parts = (features, found.features)
+            features = stacked(part[block] for part in parts for block in blocks_of(np.arange(len(part))))
+        else:
+            features = found.features
         rows = np.concatenate([rows, wanted[found.rows]])
     usability = (gallery.usability() if gallery else None) or measure_usability(embedder)
     photos = _photos(features, manifest.take(rows), source)
