@@ -159,6 +159,54 @@ def outline(face: np.ndarray, _: None, rng: Generator) -> np.ndarray:
     return 255.0 - cv2.Canny(face.astype(np.uint8), 100, 200)[..., None].repeat(3, axis=2)
 
 
+def _clouds(size: float, rng: Generator) -> np.ndarray:
+    """A smooth random map with an STD of 1, whose features are about `size` pixels wide."""
+    clouds = cv2.GaussianBlur(rng.normal(size=_SIZE), (0, 0), size)
+    return (clouds - clouds.mean()) / clouds.std()
+
+
+def shot_noise(face: np.ndarray, photons: float, rng: Generator) -> np.ndarray:
+    """A white pixel gets so many photons."""
+    return rng.poisson(face / 255 * photons) * 255 / photons
+
+
+def speckle(face: np.ndarray, std: float, rng: Generator) -> np.ndarray:
+    return face * rng.normal(1, std, face.shape)
+
+
+def defocus(face: np.ndarray, radius: int, rng: Generator) -> np.ndarray:
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * radius + 1, 2 * radius + 1))
+    return cv2.filter2D(face, -1, disc / disc.sum())
+
+
+def snow(face: np.ndarray, share: float, rng: Generator) -> np.ndarray:
+    flakes = cv2.dilate((rng.random(_SIZE) < share).astype(np.float32), np.ones((2, 2)))
+    streaks = (3 * motion(flakes, 9, rng, degrees=rng.uniform(45, 135))).clip(0, 1)[..., None]
+    return 255 - 0.85 * (255 - face) * (1 - streaks)
+
+
+def frost(face: np.ndarray, cover: float, rng: Generator) -> np.ndarray:
+    crystals = np.exp(-3 * abs(_clouds(1.5, rng))) + 0.5 + 0.2 * _clouds(10, rng)
+    opacity = (cover * crystals).clip(0, 1)[..., None]
+    return face * (1 - opacity) + np.array([220, 235, 255]) * opacity
+
+
+def fog(face: np.ndarray, cover: float, rng: Generator) -> np.ndarray:
+    opacity = (cover + 0.12 * _clouds(12, rng) + 0.04 * _clouds(3, rng)).clip(0, 1)[..., None]
+    return face * (1 - opacity) + 210 * opacity
+
+
+def spatter(face: np.ndarray, share: float, rng: Generator) -> np.ndarray:
+    mud = _clouds(2, rng)
+    face[mud > np.quantile(mud, 1 - share)] = (65, 45, 20)
+    return face
+
+
+def saturated(face: np.ndarray, gain: float, rng: Generator) -> np.ndarray:
+    grey = face.mean(axis=2, keepdims=True)
+    return grey + gain * (face - grey)
+
+
 IN_DESIGN: dict[Degradation, tuple[Any, ...]] = {
     blur: (2, 3, 4, 5, 8),
     low_resolution: (24, 16, 12, 8),
@@ -180,8 +228,6 @@ IN_DESIGN: dict[Degradation, tuple[Any, ...]] = {
     posterised: (4, 2),
     tilted: (45, 90),
     negative: (None,),
-}
-SET_ASIDE: dict[Degradation, tuple[Any, ...]] = {  # these played no part in the design of the check
     waves: (3, 8),
     halftone: (2, 4),
     ghosting: (5, 12),
@@ -189,6 +235,18 @@ SET_ASIDE: dict[Degradation, tuple[Any, ...]] = {  # these played no part in the
     torn_rows: (4, 12),
     off_centre: (20, 40),
     outline: (None,),
+}
+# These played no part in the design of the check. They are the kinds of ImageNet-C (Hendrycks and Dietterich) that the
+# design had not met.
+SET_ASIDE: dict[Degradation, tuple[Any, ...]] = {
+    shot_noise: (25, 10, 3),
+    speckle: (0.2, 0.4, 0.7),
+    defocus: (4, 6, 10),
+    snow: (0.01, 0.03, 0.08),
+    frost: (0.3, 0.5, 0.8),
+    fog: (0.5, 0.7, 0.85),
+    spatter: (0.05, 0.15, 0.35),
+    saturated: (3, 8, 20),
 }
 
 
