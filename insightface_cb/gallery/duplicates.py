@@ -62,12 +62,16 @@ def _needed(expected: np.ndarray, least: float) -> np.ndarray:
     return np.maximum(least, _OF_EXPECTED * expected)
 
 
+def similarities(ones: Centres, others: Centres, scale: Scale) -> np.ndarray:
+    """Of each of `ones` to each of `others`. Strangers' is 0 on average, under any model."""
+    products = ones.means @ others.means.T - np.float32(scale.strangers)
+    return products * np.outer(ones.stretches(scale), others.stretches(scale))
+
+
 def alike(ones: Centres, others: Centres, scale: Scale, comparisons: int) -> np.ndarray:
     """Whether each of `ones` shows the same person as each of `others`, among so many comparisons in all."""
-    similarities = ones.means @ others.means.T - np.float32(scale.strangers)
-    similarities *= np.outer(ones.stretches(scale), others.stretches(scale))
     expected = np.outer(ones.reliabilities(scale), others.reliabilities(scale))
-    return similarities >= _needed(expected, beyond_chance(comparisons, scale))
+    return similarities(ones, others, scale) >= _needed(expected, beyond_chance(comparisons, scale))
 
 
 def _partners(
@@ -76,14 +80,14 @@ def _partners(
     """The pairs that begin with a label in the tile from `top`. A similarity is a row of `firsts` times `seconds`."""
     found: dict[int, list[tuple[float, int]]] = {}
     for left in range(top, len(seconds), _TILE):
-        similarities = firsts @ seconds[left : left + _TILE].T
+        tile = firsts @ seconds[left : left + _TILE].T
         if left == top:
-            similarities[np.tri(len(firsts), dtype=bool)] = -np.inf
-        for row in np.flatnonzero(similarities.max(axis=1) >= least).tolist():
+            tile[np.tri(len(firsts), dtype=bool)] = -np.inf
+        for row in np.flatnonzero(tile.max(axis=1) >= least).tolist():
             expected = reliabilities[top + row] * reliabilities[left : left + _TILE]
-            columns = np.flatnonzero(similarities[row] >= _needed(expected, least))
-            columns = columns[np.argsort(-similarities[row, columns], kind="stable")[:_PARTNERS]]
-            found.setdefault(top + row, []).extend(zip(-similarities[row, columns], left + columns, strict=True))
+            columns = np.flatnonzero(tile[row] >= _needed(expected, least))
+            columns = columns[np.argsort(-tile[row, columns], kind="stable")[:_PARTNERS]]
+            found.setdefault(top + row, []).extend(zip(-tile[row, columns], left + columns, strict=True))
     for first in sorted(found):
         for _, second in sorted(found[first])[:_PARTNERS]:
             yield first, int(second)

@@ -208,6 +208,8 @@ class History(RuleBasedStateMachine):
         with closing(sqlite3.connect(self.folder / "gallery.sqlite")) as connection:
             assert connection.execute("PRAGMA integrity_check").fetchone() == ("ok",)
             (photos,) = connection.execute("SELECT count(vector) FROM photos").fetchone()
+            query = "SELECT count(vectors) FROM sketches WHERE id NOT IN (SELECT id FROM identities WHERE key)"
+            assert connection.execute(query).fetchone() == (0,)
         assert photos == self.served.header.photos == len(self.enrolled)
 
 
@@ -219,15 +221,18 @@ def test_no_copy_of_a_removed_person_is_left_between_the_pages(rng):
     """Plain deletion leaves one now and then, when SQLite moves rows to other pages."""
     gallery = Gallery.open("g")
     gallery.resample("sgl")
-    vectors = {}
+    vectors, sampled = {}, {}
     for number in range(12):
         for person in range(40):
             vectors[f"NAME{number}-{person}X"] = rng.normal(size=(rng.integers(1, 9), 128)).astype(np.float32)
         newest = list(vectors)[-40:]
         names = [name for name in newest for _ in vectors[name]]
         gallery.add(np.concatenate([vectors[name] for name in newest]), names)
-        gallery.remove(rng.permutation(gallery.names)[:30].tolist())
+        sampled |= dict(zip(np.array(gallery.names)[gallery.labels], gallery.vectors, strict=True))
+        gallery.remove(rng.permutation(gallery.names)[:30].tolist(), compare=True)
     content, staying = Path("g/gallery.sqlite").read_bytes(), set(gallery.names)
     for name, mine in vectors.items():
         assert (name.encode() in content) == (mine[0, :4].tobytes() in content) == (name in staying)
+        sketch = np.rint(sampled[name] / abs(sampled[name]).max() * 127).astype(np.int8)
+        assert (sketch[:8].tobytes() in content) == (name in staying)
     assert len(content) < 4 * 512 * gallery.header.photos + 700_000

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from itertools import chain, repeat
 from typing import Any, cast
 
@@ -32,6 +33,7 @@ from insightface_cb.gallery.contents import (
 from insightface_cb.gallery.methods.sampling import Sampling
 from insightface_cb.gallery.scale import Scale
 from insightface_cb.gallery.snapshot import Snapshot
+from insightface_cb.gallery.store.sketches import Sketches
 from insightface_cb.metrics.usability import Usability
 
 VERSION = 3
@@ -171,6 +173,7 @@ class Database:
         for statement in (*_TABLES, f"PRAGMA user_version = {VERSION}"):
             self.execute(statement)
         self._insert(contents)
+        self._sketches.update(contents.photos.features)
         for statement in _INDEXES:
             self.execute(statement)
         if contents.check:
@@ -269,13 +272,18 @@ class Database:
         joined = np.frombuffer(b"".join(states[name].tobytes() for name in names), STATE)
         return Register(names, edges, joined, self.features(), self.paths)
 
-    def scan(self) -> Iterator[tuple[list[str], np.ndarray]]:
-        """The sampled vectors a block at a time, in no order, with a name for each."""
-        found = self.execute("SELECT name, vectors FROM identities WHERE key IS NOT NULL")
-        size = 4 * (self.header.width or 1)
-        while rows := found.fetchmany(512):
-            names = [name for name, content in rows for _ in range(len(content) // size)]
-            yield names, self._matrix(b"".join(content for _, content in rows))
+    @cached_property
+    def _sketches(self) -> Sketches:
+        return Sketches(self.connection, self.header)
+
+    def sketched(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """See `Sketches.scan`. It brings them up to date, so it writes."""
+        self._sketches.update(self.features())
+        return self._sketches.scan()
+
+    def names_at(self, numbers: Iterable[int]) -> list[str]:
+        query = "SELECT name FROM identities WHERE id IN (SELECT value FROM json_each(?))"
+        return [name for (name,) in self.execute(query, [json.dumps(list(numbers))])]
 
     def some_names(self, count: int) -> list[str]:
         """Spread over the gallery, as the keys are hashes."""
@@ -317,11 +325,12 @@ class Database:
     def erase_identity(self, name: str) -> None:
         """Its row, and not its photos'."""
         key = self.key(name)
-        row = self.execute("SELECT length(vectors), states FROM identities WHERE key = ?", [key]).fetchone()
+        row = self.execute("SELECT length(vectors), states, id FROM identities WHERE key = ?", [key]).fetchone()
         if row:
             self._count(-1, row[0] // (4 * (self.header.width or 1)), np.frombuffer(row[1], STATE))
             blank = "key = NULL, name = NULL, contested = NULL, length = NULL, vectors = NULL, states = NULL"
             self.execute(f"UPDATE identities SET {blank} WHERE key = ?", [key])
+            self._sketches.erase(row[2])
             self.header.blank_identities += 1
 
     # Photos
@@ -373,6 +382,7 @@ class Database:
         """Write a table again when most of its rows are blank. That frees, and so zeroes, all its pages."""
         if self.header.blank_identities > self.header.identities + _BLANKS_TO_SPARE:
             self._rewrite("identities", "key")
+            self._rewrite("sketches", "vectors")
             self.header.blank_identities = 0
         if self.header.blank_photos > self.header.photos + _BLANKS_TO_SPARE:
             self._rewrite("photos", "identity")
