@@ -16,6 +16,7 @@ _ROWS = (
     lambda face, rng: d.motion(face, 23, rng, degrees=0),
     lambda face, rng: d.motion(face, 23, rng, degrees=rng.choice([45, 135])),
     lambda face, rng: d.motion(face, 23, rng, degrees=90),
+    lambda face, rng: d.zoom_blur(face, 1.7, rng),
     lambda face, rng: d.dark(face, 0.1, rng),
     lambda face, rng: d.bright(face, 4.5, rng),
     lambda face, rng: d.noise(face, 45, rng),

@@ -309,8 +309,8 @@ class Gallery:
         snapshot = self._now().snapshot
         if not snapshot.names:
             raise UserError("The gallery is empty. Add somebody first.")
-        labels, distances = snapshot.nearest(snapshot.checked(probes, source), 1)
-        return labels[:, 0], distances[:, 0]
+        rows, distances = snapshot.nearest(snapshot.checked(probes, source), 1)
+        return snapshot.labels[rows[:, 0]], distances[:, 0]
 
     def identify(
         self, probes: np.ndarray, threshold: float | None = None, fpir: float = DEFAULT_FPIR, source: object = "probes"

@@ -94,14 +94,17 @@ def _best_people(
 def nearest_people(
     vectors: np.ndarray, halves: np.ndarray, edges: np.ndarray, probes: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each probe, its `count` nearest people and the distances to them, nearest first.
+    """For each probe, the nearest row of each of its `count` nearest people and the distance to it, nearest first.
 
-    Person p has the rows from `edges[p]` to `edges[p + 1]`, and is as near as the nearest of them.
+    Person p has the rows from `edges[p]` to `edges[p + 1]`.
     """
     blocks = (probes[top : top + _PROBES_AT_ONCE] for top in range(0, len(probes), _PROBES_AT_ONCE))
     people = np.concatenate([_best_people(vectors, halves, edges, block, count) for block in blocks])
     distances = np.empty(people.shape, np.float32)
+    rows = edges[people]
     for (at, place), person in np.ndenumerate(people):
-        distances[at, place] = np.linalg.norm(vectors[edges[person] : edges[person + 1]] - probes[at], axis=1).min()
-    order = np.lexsort((people, distances))
-    return np.take_along_axis(people, order, axis=1), np.take_along_axis(distances, order, axis=1)
+        each = np.linalg.norm(vectors[edges[person] : edges[person + 1]] - probes[at], axis=1)
+        rows[at, place] += each.argmin()
+        distances[at, place] = each.min()
+    order = np.lexsort((rows, distances))
+    return np.take_along_axis(rows, order, axis=1), np.take_along_axis(distances, order, axis=1)

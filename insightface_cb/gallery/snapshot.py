@@ -9,14 +9,14 @@ import numpy as np
 
 from insightface_cb.errors import UserError
 from insightface_cb.gallery.search import half_squares, nearest, nearest_people
-from insightface_cb.metrics.usability import Usability, lengths_of, margins
+from insightface_cb.metrics.usability import Usability, length_margins, lengths_of
 from insightface_cb.metrics.vectors import check_features, unit
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in the photo's pixels
 Status = Literal["known", "unknown", "unusable", "contested", "no face"]
 FURTHEST = 2.0
 _AT_ONCE = 1 << 14
-_BOTH_POOR = "the model cannot tell it from an enrolled face that is as poor"
+_SAME_FAULT = "the model cannot tell it from an enrolled face, as both seem poor or distorted"
 
 
 @dataclass(frozen=True)
@@ -80,16 +80,16 @@ class Snapshot:
             block = unit(probes[start : start + _AT_ONCE])
             if top == 1:
                 rows, distances = nearest(self.vectors, block, self._halves)
-                yield self.labels[rows, None], distances[:, None]
+                yield rows[:, None], distances[:, None]
             else:
                 yield nearest_people(self.vectors, self._halves, self.edges, block, top)
 
     def nearest(self, probes: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each probe, the labels of at most `top` people and the distances to them, nearest first."""
+        """For each probe, the nearest row of each of at most `top` people and the distance to it, nearest first."""
         if not self.names:
             return np.empty((len(probes), 0), int), np.empty((len(probes), 0), np.float32)
-        labels, distances = zip(*self._nearest_of_blocks(probes, top), strict=True)
-        return np.concatenate(labels), np.concatenate(distances)
+        rows, distances = zip(*self._nearest_of_blocks(probes, top), strict=True)
+        return np.concatenate(rows), np.concatenate(distances)
 
     @cached_property
     def _usual_length(self) -> float | None:
@@ -97,17 +97,28 @@ class Snapshot:
             return None
         return float(np.nanmedian(self.lengths))
 
+    def _margins(self, probes: np.ndarray, rows: np.ndarray, usability: Usability) -> np.ndarray:
+        """For each probe, how much higher its cosine with that row must be to count."""
+        margins = np.zeros(len(probes))
+        if self.lengths is not None and self._usual_length is not None:
+            margins += length_margins(lengths_of(probes), self.lengths[self.labels[rows]], self._usual_length)
+        if len(usability.directions):
+            margins += usability.direction_margins(probes, self.vectors[rows], self.vectors)
+        return margins
+
     def _unusable(
-        self, probes: np.ndarray, labels: np.ndarray, distances: np.ndarray, threshold: float, usability: Usability
+        self, probes: np.ndarray, rows: np.ndarray, distances: np.ndarray, threshold: float, usability: Usability
     ) -> dict[int, str]:
-        """Why, by row. `labels` and `distances` are those of each probe's nearest people."""
+        """Why, by probe. `rows` and `distances` are as `nearest` gives them."""
         reasons = usability.reasons(probes)
-        if self.lengths is None or self._usual_length is None:
-            return reasons
-        margin = margins(lengths_of(probes), self.lengths[labels[:, 0]], self._usual_length)
-        nearest = distances[:, 0]
-        doubtful = (nearest < threshold) & (margin > 0) & (nearest**2 + 2 * margin >= threshold**2)
-        return dict.fromkeys(np.flatnonzero(doubtful).tolist(), _BOTH_POOR) | reasons
+        matched = np.flatnonzero((distances < threshold).any(axis=1))
+        for start in range(0, len(matched), _AT_ONCE):
+            some = matched[start : start + _AT_ONCE]
+            margins = self._margins(probes[some], rows[some, 0], usability)
+            doubtful = (margins > 0) & (distances[some, 0] ** 2 + 2 * margins >= threshold**2)
+            for probe in some[doubtful].tolist():
+                reasons.setdefault(probe, _SAME_FAULT)
+        return reasons
 
     def identities(
         self, probes: np.ndarray, threshold: float, usability: Usability | None
@@ -116,7 +127,8 @@ class Snapshot:
         if not self.names:
             return [None] * len(probes), np.full(len(probes), FURTHEST, np.float32)
         found = self.nearest(probes, 1)
-        labels, distances = (each[:, 0] for each in found)
+        rows, distances = (each[:, 0] for each in found)
+        labels = self.labels[rows]
         known = (distances < threshold) & ~self.contested[labels]
         if usability:
             known[list(self._unusable(probes, *found, threshold, usability))] = False
@@ -124,8 +136,9 @@ class Snapshot:
 
     def answers(self, probes: np.ndarray, top: int, threshold: float, usability: Usability | None) -> list[Identified]:
         """A probe gets a name if it is usable, strictly below the threshold, and its person is not contested."""
-        people, distances = self.nearest(probes, top)
-        reasons = self._unusable(probes, people, distances, threshold, usability) if usability else {}
+        rows, distances = self.nearest(probes, top)
+        reasons = self._unusable(probes, rows, distances, threshold, usability) if usability else {}
+        people = self.labels[rows]
         answers = []
         for row, (labels, lengths) in enumerate(zip(people.tolist(), distances.tolist(), strict=True)):
             distance = lengths[0] if labels else FURTHEST

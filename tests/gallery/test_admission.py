@@ -8,7 +8,7 @@ import pytest
 from helpers import clustered_people, contents, rows_of, write_embeddings
 
 import insightface_cb as cb
-from insightface_cb.gallery import Gallery
+from insightface_cb.gallery import Gallery, lookalikes
 from insightface_cb.metrics.usability import Usability
 from insightface_cb.metrics.vectors import unit
 from insightface_cb.models.embeddings import USABILITY, read_embeddings
@@ -68,6 +68,27 @@ def test_remove_lists_where_else_the_person_shows(faces, cli):
     cli("gallery", "add", "g", source("new", people))
     found = cli("gallery", "remove", "g", "p7", "p8")["still_shown"]
     assert [tuple(each.values()) for each in found] == [("p7", "twin", None), ("p7", "host", "new/host/6.jpg")]
+
+
+@pytest.mark.parametrize("method", ["robust", "prungen", "raw"])
+def test_the_sketches_find_what_reading_every_photo_finds(faces, rng, monkeypatch, method):
+    """Also among the people who came after the gallery was built, and after its tables were written again."""
+    shown = np.repeat(np.arange(150), 6).reshape(150, 6)
+    shown[:, 5] = rng.integers(150, size=150)
+    shown[140:] = shown[:10]
+    photos = faces[shown, rng.integers(10, size=shown.shape)] + 0.1 * faces[200:350, :6]
+    names = np.repeat(np.arange(150), 6)
+
+    def found():
+        gallery = Gallery.build(photos[:100].reshape(-1, 128), names[:600], method)
+        gallery.add(photos[100:].reshape(-1, 128), names[600:])
+        gallery.remove(range(30, 135))
+        return gallery.remove(range(20), compare=True).still_shown
+
+    quickly = found()
+    assert {each.path is None for each in quickly} == {True, False}
+    monkeypatch.setattr(lookalikes, "_WORTH_A_LOOK", -10)
+    assert quickly == found()
 
 
 @pytest.mark.parametrize("decision", ["keep,Ada,new/Ada/0.jpg,", "drop,Ada,new/Ada/1.jpg,"])
@@ -150,11 +171,16 @@ def test_real_vectors_of_another_model_are_refused_and_those_of_another_set_are_
     assert cli("gallery", "add", "g", "cfp-embeddings")["added"] == 400
 
 
+def check_of(place, cut, directions=()):
+    directions = unit(np.reshape(directions, (-1, len(place))))
+    return Usability(unit(place[None]), np.array([cut]), ("blurred",), directions).to_bytes()
+
+
 def test_a_face_that_the_model_cannot_read_is_not_enrolled_and_gets_no_name(faces, cli):
     blur = faces[99].mean(axis=0)
     people = {f"p{person}": faces[person, :5] for person in range(30)} | {"Blurred": faces[99, :1]}
     archive = source("archive", people)
-    (archive / USABILITY).write_bytes(Usability(unit(blur[None]), np.array([0.5]), ("blurred",)).to_bytes())
+    (archive / USABILITY).write_bytes(check_of(blur, 0.5))
     assert cli("gallery", "build", archive, "g")["identities"] == 30
     assert [(row["identity"], "blurred" in row["reason"]) for row in rows_of("g/failed.csv")] == [("Blurred", True)]
     anonymous = source("anonymous", {"Blurred": faces[99, 1:3]})
@@ -170,7 +196,7 @@ def test_two_half_readable_faces_must_be_more_alike_to_match(faces, cli, added_l
     poor = 0.3 * (faces[50:60] + faces[98, 0] * 1.1)
     people = {f"p{person}": faces[person, :5] for person in range(30)}
     archive = source("archive", people if added_later else people | {"Poor": poor[0, :1]})
-    (archive / USABILITY).write_bytes(Usability(unit(faces[99, :1]), np.array([0.9]), ("blurred",)).to_bytes())
+    (archive / USABILITY).write_bytes(check_of(faces[99, 0], 0.9))
     cli("gallery", "build", archive, "g")
     gallery = Gallery.open("g")
     gallery.add(poor[0, 0], "Poor")
@@ -179,6 +205,25 @@ def test_two_half_readable_faces_must_be_more_alike_to_match(faces, cli, added_l
     assert set(gallery.identify(strangers)[0]) == {None}
     assert {answer.status for answer in gallery.rank(strangers)} == {"unusable"}
     assert (named(poor[0, 1:]), named(0.4 * faces[3, 5:])) == ({"Poor"}, {"p3"})
+
+
+@pytest.mark.parametrize("method", ["robust", "raw"])
+@pytest.mark.parametrize("common", [0, 2])
+def test_two_faces_that_one_fault_has_moved_must_be_more_alike_to_match(faces, cli, common, method):
+    """Their vectors are as long as any. With `common`, all cosines run high."""
+    fault = unit(faces[98, :1])
+    faces = unit(faces.reshape(-1, 128)).reshape(faces.shape)
+    bent = (faces[50:60] + 1.1 * fault) / 1.5 + common * faces[97, 0]
+    good = faces[:40] + common * faces[97, 0]
+    archive = source("archive", {f"p{person}": good[person, :5] for person in range(40)} | {"Bent": bent[0, :2]})
+    cli("gallery", "build", archive, "unchecked", "--method", method)
+    (archive / USABILITY).write_bytes(check_of(faces[99, 0], 0.9, fault))
+    cli("gallery", "build", archive, "g", "--method", method)
+    gallery, strangers = Gallery.open("g"), bent[1:, 0]
+    assert set(Gallery.open("unchecked").identify(strangers)[0]) == {"Bent"}
+    assert set(gallery.identify(strangers)[0]) == {None}
+    assert {answer.status for answer in gallery.rank(strangers)} == {"unusable"}
+    assert gallery.identify(good[:, 5])[0] == [f"p{person}" for person in range(40)]
 
 
 def test_real_strangers_set_the_threshold_and_still_do_after_a_change(faces, cli):

@@ -241,7 +241,7 @@ def test_unusable_photos_are_left_out_and_make_nobody_alike(noisy, rng):
     unchecked = audit(source, "out")
     assert unchecked.unusable is None
     assert ("blurred", "dark") in unchecked.same_person
-    (source / USABILITY).write_bytes(Usability(place, np.float32([0.6]), ("blurred",)).to_bytes())
+    (source / USABILITY).write_bytes(Usability(place, np.float32([0.6]), ("blurred",), place[:0]).to_bytes())
     result = audit(source, "out")
     assert (result.unusable, result.same_person, result.mixed_folders) == (4, [("p003", "p029")], ["p002"])
     found = [row for row in rows_of("out/findings.csv") if row["row"] in ("50", "60", "70", "71")]
@@ -250,7 +250,7 @@ def test_unusable_photos_are_left_out_and_make_nobody_alike(noisy, rng):
     assert not kept_by("out").keys() & {50, 60, 70, 71}
     assert audit(source, "out", decisions=decisions(("keep", "dark", "", ""))).unusable == 3
     assert kept_by("out")[60] == "dark"
-    (source / USABILITY).write_bytes(Usability(place, np.float32([-1]), ("blurred",)).to_bytes())
+    (source / USABILITY).write_bytes(Usability(place, np.float32([-1]), ("blurred",), place[:0]).to_bytes())
     assert audit(source, "out").kept == 0
 
 

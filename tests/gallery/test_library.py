@@ -98,8 +98,9 @@ def test_the_nearest_people_across_blocks(rng, monkeypatch, count):
     edges = np.cumsum([0, *rng.choice([1, 1, 3, 14], 20)])
     vectors, probes = rng.normal(size=(edges[-1], 4)), rng.normal(size=(30, 4))
     expected = np.minimum.reduceat(cdist(probes, vectors), edges[:-1], axis=1)
-    people, distances = search.nearest_people(vectors, search.half_squares(vectors), edges, probes, count)
-    assert people.tolist() == expected.argsort(1)[:, :count].tolist()
+    rows, distances = search.nearest_people(vectors, search.half_squares(vectors), edges, probes, count)
+    assert (edges.searchsorted(rows, side="right") - 1).tolist() == expected.argsort(1)[:, :count].tolist()
+    np.testing.assert_allclose(np.linalg.norm(vectors[rows] - probes[:, None], axis=2), distances, rtol=1e-6)
     np.testing.assert_allclose(distances, np.sort(expected)[:, :count], rtol=1e-6)
 
 

@@ -23,7 +23,8 @@ from insightface_cb.models.usability import COLUMNS, FAULTS, measure_usability
 from tools import degradations, reference_crops, unusable_faces
 
 WIDTH = 128
-CHECK = Usability(unit(np.random.default_rng(0).normal(size=(3, 8))), np.float32([0.3, 0.5, 0.7]), ("a", "b", "c"))
+PLACES = unit(np.random.default_rng(0).normal(size=(3, 8)))
+CHECK = Usability(PLACES, np.float32([0.3, 0.5, 0.7]), ("a", "b", "c"), np.eye(2, 8))
 
 
 class Planted:
@@ -78,10 +79,26 @@ def test_damaged_bytes_are_refused_or_mean_the_same(data):
 
 def test_a_later_format_is_refused(monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(usability_metric, "_VERSION", 2)
+        later.setattr(usability_metric, "_VERSION", 3)
         content = CHECK.to_bytes()
-    with pytest.raises(UserError, match="version 2"):
+    with pytest.raises(UserError, match="version 3"):
         Usability.from_bytes(content)
+
+
+def test_the_first_format_opens_with_no_directions():
+    np.savez("check.npz", version=1, places=CHECK.places, cuts=CHECK.cuts, faults=CHECK.faults)
+    read = Usability.from_bytes(Path("check.npz").read_bytes())
+    assert (read.faults, read.directions.shape) == (CHECK.faults, (0, 8))
+
+
+def test_the_directions_hold_the_one_along_which_distortions_move_a_face():
+    model = Planted()
+    moved_along = unit(model.rng.normal(size=(1, WIDTH)))
+    clean = model.faces(measuring.CLEAN_ROWS * COLUMNS)
+    bent = [clean + model.rng.normal(0, 0.5, (len(clean), 1)) * moved_along for _ in range(measuring.DISTORTIONS)]
+    directions = measure_usability(lambda crops: np.vstack([model.unreadable(COLUMNS), clean, *bent])).directions
+    np.testing.assert_allclose(directions @ directions.T, np.eye(len(directions)), atol=1e-5)
+    assert np.linalg.norm(directions @ moved_along.T) > 0.99
 
 
 def test_using_a_check_needs_no_opencv():
@@ -134,7 +151,7 @@ def test_an_embeddings_folder_carries_its_models_check(crops, cli, onnx_model):
         read_embeddings("out")
 
 
-def test_real_blurred_strangers_get_no_name_and_good_faces_are_usable(real):
+def test_real_blurred_or_distorted_strangers_get_no_name_and_good_faces_are_usable(real):
     embedder = open_model(real / "models/mobilefacenet/model,0")
     usability = measure_usability(embedder)
     lfw, cfp = read_embeddings(real / "lfw-embeddings"), read_embeddings(real / "cfp-embeddings")
@@ -148,3 +165,5 @@ def test_real_blurred_strangers_get_no_name_and_good_faces_are_usable(real):
     faces = np.stack([images.decode((real / "lfw/images" / paths[row]).read_bytes()) for row in single])
     rates = unusable_faces.trials(clean, embedder(degradations.degrade(faces, degradations.blur, 5)), usability, 2)
     assert rates.named <= 0.02 < 0.8 <= rates.named_without
+    rates = unusable_faces.trials(clean, embedder(degradations.degrade(faces, degradations.waves, 3)), usability, 16)
+    assert rates.named <= 0.04 < 0.1 <= rates.named_without
