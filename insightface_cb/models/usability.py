@@ -21,7 +21,7 @@ REFERENCE_CROPS = Path(__file__).with_name("reference_crops.jpg")
 COLUMNS, CLEAN_ROWS = 4, 4
 FAULTS = (
     *["blurred or too small"] * 4,
-    *["blurred by motion"] * 4,
+    *["blurred by motion"] * 3,
     "too dark",
     "too bright",
     "noisy",
@@ -29,6 +29,7 @@ FAULTS = (
     *["covered"] * 3,
     "no face at all",
     "upside down",
+    "blurred by motion",
 )
 
 DISTORTIONS = 4  # of each clean face
