@@ -12,6 +12,7 @@ from insightface_cb.data.image_hashes import HashingCropper
 from insightface_cb.data.manifest import Manifest, read_manifest
 from insightface_cb.errors import UserError
 from insightface_cb.faces.detection import Detector
+from insightface_cb.formats.npy import map_features, write_features
 from insightface_cb.metrics.usability import Usability
 from insightface_cb.metrics.vectors import check_features
 from insightface_cb.models.row_records import ORDER, check_order, write_order, write_trained_rows
@@ -42,13 +43,6 @@ class Embeddings:
     manifest: Manifest
     model: str | None = None  # the fingerprint of the model that made them, if known
     usability: Usability | None = None  # that model's check of faces, if the folder has it
-
-
-def map_features(path: Path) -> np.ndarray:
-    try:
-        return np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, EOFError) as error:
-        raise UserError(f"{path} is not a whole .npy file of numbers ({error}). Write it again.") from None
 
 
 def is_embeddings(folder: Path) -> bool:
@@ -141,34 +135,6 @@ def embed_rows(cropper: Cropper, embedder: Embedder, path: Path | None = None) -
     return features
 
 
-class FeatureWriter:
-    """Writes a float32 `.npy` whose length is not known beforehand, without holding it in memory."""
-
-    def __init__(self, path: Path, width: int) -> None:
-        self._file, self._width, self._rows = path.open("wb"), width, 0
-        self._header()
-
-    def _header(self) -> None:  # padded to 128 bytes, whatever the shape
-        header = {"descr": "<f4", "fortran_order": False, "shape": (self._rows, self._width)}
-        np.lib.format.write_array_header_1_0(self._file, header)
-
-    def write(self, vectors: np.ndarray) -> None:
-        self._file.write(np.ascontiguousarray(vectors, "<f4").data)
-        self._rows += len(vectors)
-
-    def copy(self, features: np.ndarray, rows: np.ndarray) -> None:
-        for start in range(0, len(rows), _BLOCK):
-            self.write(features[rows[start : start + _BLOCK]])
-
-    def __enter__(self) -> "FeatureWriter":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._file:
-            self._file.seek(0)
-            self._header()
-
-
 def embed_source(manifest: Manifest, embedder: Embedder, detector: Detector, folder: Path, final: Path) -> Embeddings:
     """Fill the empty `folder`, which will be called `final`. Photos that give no crop are left out and listed."""
     cropper, path = HashingCropper(manifest, detector), folder / "features.npy"
@@ -179,8 +145,8 @@ def embed_source(manifest: Manifest, embedder: Embedder, detector: Detector, fol
         if not len(rows):
             raise cropper.error("No image could be used")
         path.unlink()
-        with FeatureWriter(path, features.shape[1]) as writer:
-            writer.copy(features, rows)
+        blocks = (features[rows[start : start + _BLOCK]] for start in range(0, len(rows), _BLOCK))
+        write_features(path, features.shape[1], blocks)
         manifest = manifest.take(rows)
         cropper.report(folder, final)
     manifest.write(folder / "manifest.csv")

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from joblib.externals.loky import get_reusable_executor
 
-from insightface_cb.models.embeddings import FeatureWriter, map_features
+from insightface_cb.formats.npy import map_features, write_features
 
 Case = Callable[[argparse.Namespace], None]
 _MISSED = 3  # the exit code of a case that ran to its end, and missed a target
@@ -101,9 +101,7 @@ def watched() -> Iterator[dict[str, float]]:
 
 
 def mapped(path: Path, blocks: Iterator[np.ndarray]) -> np.ndarray:
-    with FeatureWriter(path, 512) as writer:
-        for block in blocks:
-            writer.write(block)
+    write_features(path, 512, blocks)
     os.sync()  # or the writing would run on under the measurement
     return map_features(path)
 

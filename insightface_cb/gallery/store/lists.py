@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from insightface_cb.formats.npy import write_features
 from insightface_cb.formats.text import write_csv
 from insightface_cb.gallery.contents import Refusal, Register, View, blocks_of
 from insightface_cb.gallery.methods.sampling import Sampled, Sampling, why_dropped
@@ -44,19 +45,12 @@ def _rows_of_vectors(register: Register, snapshot: Snapshot, sampling: Sampling)
     return ((register.names[label], "") for label in snapshot.labels.tolist())
 
 
-def _write_features(path: Path, shape: tuple[int, ...], blocks: Iterator[np.ndarray]) -> None:
-    """Through Python's file, as NumPy's own writer can miss a full disk."""
-    with path.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
-        file.writelines(np.ascontiguousarray(block, "<f4").data for block in blocks)
-
-
 def write_lists(folder: Path, view: View, *, source_vectors: bool = False) -> None:
     """Write `LISTS` in a new folder. With `source_vectors`, its `source` is an embeddings folder of all photos."""
     snapshot, register, sampling = view.snapshot(), view.register(), view.header.sampling
     arrival = register.in_order_of_arrival()
     vectors = (snapshot.vectors[rows] for rows in blocks_of(np.arange(len(snapshot.vectors))))
-    _write_features(folder / "features.npy", snapshot.vectors.shape, vectors)
+    write_features(folder / "features.npy", snapshot.vectors.shape[1], vectors)
     write_csv(folder / "manifest.csv", _COLUMNS, _rows_of_vectors(register, snapshot, sampling))
     write_csv(folder / "kept.csv", _COLUMNS, register.rows(arrival[register.states["kept"][arrival]]))
     write_csv(folder / "pruned.csv", (*_COLUMNS, "distance", "reason"), _pruned(register, sampling))
@@ -65,7 +59,7 @@ def write_lists(folder: Path, view: View, *, source_vectors: bool = False) -> No
     write_csv(folder / "source" / "manifest.csv", _COLUMNS, register.rows(arrival))
     if source_vectors:
         features = (register.features[numbers] for numbers in blocks_of(register.states["photo"][arrival]))
-        _write_features(folder / "source" / "features.npy", (len(arrival), snapshot.vectors.shape[1]), features)
+        write_features(folder / "source" / "features.npy", snapshot.vectors.shape[1], features)
 
 
 def write_failed(folder: Path, failed: Sequence[Refusal]) -> None:

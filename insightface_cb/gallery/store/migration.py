@@ -8,12 +8,12 @@ import numpy as np
 
 from insightface_cb.data.manifest import Manifest, read_manifest
 from insightface_cb.errors import UserError
+from insightface_cb.formats.npy import map_features
 from insightface_cb.gallery.contents import STATE, Contents, Header, Register
 from insightface_cb.gallery.methods.sampling import Sampling
 from insightface_cb.gallery.scale import Scale, canonical_order
 from insightface_cb.gallery.snapshot import Snapshot
 from insightface_cb.metrics.vectors import unit
-from insightface_cb.models.embeddings import map_features
 from insightface_cb.system.files import read_record
 
 _RULE = 2  # of calibration; the thresholds of an earlier one are found again
