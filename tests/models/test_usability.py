@@ -131,6 +131,12 @@ def test_a_weak_model_refuses_no_face(folder):
     assert measure_usability(open_model(ROOT / "tests/release" / folder)).faults == ()
 
 
+def test_a_model_that_uses_few_dimensions_refuses_no_face_though_its_cosines_vary_little():
+    model = Planted(common=2)
+    model.faces = lambda count: unit(model.rng.normal(size=(count, 6))) @ np.eye(6, WIDTH) + model.common
+    assert measure_usability(model).faults == ()
+
+
 @pytest.mark.parametrize("value", [0, 1, np.nan, np.inf])
 def test_a_model_that_sees_nothing_refuses_no_face(value):
     usability = measure_usability(lambda crops: np.full((len(crops), WIDTH), value, np.float32))
