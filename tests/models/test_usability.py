@@ -131,9 +131,10 @@ def test_a_weak_model_refuses_no_face(folder):
     assert measure_usability(open_model(ROOT / "tests/release" / folder)).faults == ()
 
 
-def test_a_model_that_uses_few_dimensions_refuses_no_face_though_its_cosines_vary_little():
-    model = Planted(common=2)
-    model.faces = lambda count: unit(model.rng.normal(size=(count, 6))) @ np.eye(6, WIDTH) + model.common
+def test_a_model_that_uses_few_dimensions_refuses_no_face_though_the_drawn_faces_vary_little():
+    model = Planted()
+    drawn_look = 1.5 * np.eye(WIDTH)[-1]
+    model.faces = lambda count: unit(model.rng.normal(size=(count, 6))) @ np.eye(6, WIDTH) + drawn_look
     assert measure_usability(model).faults == ()
 
 
