@@ -3,4 +3,5 @@
 set -euo pipefail
 cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.."
 export CUDA_VISIBLE_DEVICES=  # the tests use no GPU, so they are no reason to download a build for one
-exec bash tools/python.sh -m pytest --numprocesses 2 --dist loadgroup "$@"
+# Three processes on two cores, as the tests of Slurm mostly wait.
+exec bash tools/python.sh -m pytest --numprocesses 3 --dist loadgroup "$@"

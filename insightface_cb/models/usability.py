@@ -51,8 +51,8 @@ def _distorted(face: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     across, down = (cv2.GaussianBlur(noise, (0, 0), _BEND_WIDTH) for noise in rng.normal(size=(2, CROP, CROP)))
     moves = np.dstack([across - across[:, ::-1], down + down[:, ::-1]])
     pixels = np.dstack(np.meshgrid(np.arange(CROP), np.arange(CROP)))
-    sources = pixels + _BEND_DEPTH * moves / moves.std()
-    return cv2.remap(face, *cv2.split(sources.astype(np.float32)), cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
+    sources = (pixels + _BEND_DEPTH * moves / moves.std()).astype(np.float32)
+    return cv2.remap(face, sources[..., 0], sources[..., 1], cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
 
 
 def reference_crops() -> np.ndarray:

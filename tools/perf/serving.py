@@ -54,7 +54,7 @@ def photo_to_name(args: argparse.Namespace) -> None:
     usability = measure_usability(model)
     whole, check, *parts = cpu_times(
         lambda: gallery.identify_faces(photo, model),
-        lambda: usability.reasons(probes),
+        lambda: (usability.reasons(probes), usability.direction_margins(probes, probes, vectors)),
         lambda: find_faces(photo),
         lambda: model(crops),
         lambda: (probes @ vectors.T).argmax(axis=1),
