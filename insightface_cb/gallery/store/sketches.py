@@ -39,7 +39,7 @@ class Sketches:
         left_out = ~photos["kept"]
         if self._header.sampling.robust:
             left_out &= photos["cluster"] != Verdict.COPY
-        rounded = _rounded(np.vstack([sampled, features[photos["photo"][left_out]]], dtype=np.float32))
+        rounded = _rounded(np.concatenate([sampled, features[photos["photo"][left_out]]], dtype=np.float32))
         return [rounded[rows].tobytes() for rows in rows_by_label(np.concatenate([owners, hosts[left_out]]))]
 
     def update(self, features: np.ndarray) -> None:
