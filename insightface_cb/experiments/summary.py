@@ -38,9 +38,7 @@ def _on_the_paper(claim: JudgedClaim) -> list[str]:
     if claim["seeds_needed"]:
         sentences.append(f"At this run's noise, an effect of that size needs about {claim['seeds_needed']} {repeats}.")
     elif claim["seeds_needed"] == 0:
-        sentences.append(
-            f"Even {MOST_SEEDS:,} {repeats} would not settle an effect of that size on so small a test set."
-        )
+        sentences.append(f"At this run's noise, even {MOST_SEEDS:,} {repeats} would not settle an effect of that size.")
     return sentences
 
 
