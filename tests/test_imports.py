@@ -52,6 +52,13 @@ def test_stats_loads_only_arrays():
     assert (ended, loaded & (SLOW | ARRAYS)) == (0, ARRAYS)
 
 
+@pytest.mark.mxnet
+def test_a_training_loads_nothing_that_only_other_commands_need(pack):
+    ended, loaded = loaded_by("train", str(pack), "out", "--network=tiny", "--steps=1", "--batch-size=8")
+    assert (ended, "mxnet" in loaded) == (0, True)
+    assert not loaded & {"faiss", "matplotlib", "pandas", "scipy.stats", "sklearn", "torch"}
+
+
 def test_the_library_imports_quickly_and_has_every_name():
     script = (
         "import sys, insightface_cb as cb; assert 'numpy' not in sys.modules;"

@@ -1,4 +1,4 @@
-"""Importing libraries that load PyTorch or pandas merely because it is installed."""
+"""Importing a library that loads another, such as PyTorch or pandas, merely because it is installed."""
 
 import sys
 from collections.abc import Iterator

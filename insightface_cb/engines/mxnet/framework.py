@@ -23,7 +23,8 @@ os.environ.setdefault("MXNET_CUDNN_LIB_CHECKING", "0")  # a needless warning abo
 vars(np).setdefault("bool", bool)  # MXNet uses this alias, which NumPy 1.24 dropped
 
 try:
-    import mxnet
+    with hidden("sklearn"), hidden("scipy.stats"):  # half of the import's time, for parts of MXNet that we never use
+        import mxnet
 except OSError as error:
     raise UserError(
         f"MXNet cannot be loaded ({error}). It needs the system's libquadmath0 and libgomp1, and its CUDA build "
