@@ -17,10 +17,15 @@ Change = Callable[[np.ndarray, Sequence[float]], np.ndarray]
 
 _DRAWS = 8  # for one change of one crop: one says whether it happens, and the others how
 _SHIFT = 5
+_BLACK = 4  # the highest grey level of a black border, after JPEG
+_FIELD = 4 * CROP  # the side of a random picture that crops take windows of. Drawing one for each would be slow.
+_SPECK = np.ones((3, 3), np.uint8)  # smaller black areas, such as pupils, are no border
+_SPECK_AND_RIM = np.ones((7, 7), np.uint8)
 # Matrices that take a pixel's (R, G, B, 1) to itself, to its grey, and to the middle of the range.
 _SAME = np.eye(3, 4)
 _GREY = np.array([[0.299, 0.587, 0.114, 0]] * 3)
 _MIDDLE = np.array([[0, 0, 0, 128.0]] * 3)
+_COLOUR_MAPS = np.stack([_SAME, _GREY, _MIDDLE], axis=-1)
 
 
 def _between(low: float, high: float, draw: float) -> float:
@@ -31,21 +36,58 @@ def _log_between(low: float, high: float, draw: float) -> float:
     return math.exp(_between(math.log(low), math.log(high), draw))
 
 
-def shift(pixels: np.ndarray, draws: Sequence[float]) -> np.ndarray:
-    """Each edge moves by up to 5 pixels, as with another detector's landmarks. A rotation would take twice as long."""
+def _window(field: np.ndarray, draws: Sequence[float]) -> np.ndarray:
+    top = int((_FIELD - CROP) * draws[0])
+    left = int((_FIELD - CROP) * draws[1])
+    return field[top : top + CROP, left : left + CROP]
+
+
+@cache
+def _clouds() -> np.ndarray:
+    """Faintly coloured blotches of three sizes."""
+    rng = np.random.default_rng(0)
+    field = np.full((_FIELD, _FIELD, 3), 110.0)
+    for size, strength in ((56, 45), (16, 22), (4, 8)):
+        cells = _FIELD // size
+        blotches = rng.standard_normal((cells, cells, 1)) + 0.35 * rng.standard_normal((cells, cells, 3))
+        field += strength * cv2.resize(blotches, (_FIELD, _FIELD), interpolation=cv2.INTER_CUBIC)
+    return field.clip(0, 255).astype(np.uint8)
+
+
+def fill_borders(pixels: np.ndarray, draws: Sequence[float]) -> np.ndarray:
+    """Black areas get a random texture. Alignment leaves them where a tightly cut photo ends.
+
+    A network that has only seen black there cannot ignore the hair and the background of other photos.
+    """
+    _, black = cv2.threshold(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), _BLACK, 1, cv2.THRESH_BINARY_INV)
+    areas = cv2.erode(black, _SPECK)
+    return cv2.copyTo(_window(_clouds(), draws), cv2.dilate(areas, _SPECK_AND_RIM), pixels)
+
+
+def realign(pixels: np.ndarray, draws: Sequence[float]) -> np.ndarray:
+    """As if another detector had found the face in a smaller photo. A rotation would take twice as long.
+
+    Each edge moves by up to 5 pixels, and the crop is enlarged from a side of 40 to 112.
+    """
+    side = round(_between(40, CROP, draws[4]))
     top, bottom, left, right = (int(draw * (2 * _SHIFT + 1)) for draw in draws[:4])
     padded = cv2.copyMakeBorder(pixels, _SHIFT, _SHIFT, _SHIFT, _SHIFT, cv2.BORDER_REPLICATE)
-    return cv2.resize(padded[top : CROP + bottom, left : CROP + right], (CROP, CROP))
+    small = cv2.resize(padded[top : CROP + bottom, left : CROP + right], (side, side))
+    return cv2.resize(small, (CROP, CROP))
 
 
 def recolour(pixels: np.ndarray, draws: Sequence[float]) -> np.ndarray:
-    """Brightness, contrast and saturation change by up to 30%, 30% and 50%. One crop in eight turns grey."""
+    """Brightness changes by up to 30%, saturation by 50% and each channel by 10%. One crop in eight turns grey.
+
+    Contrast mostly falls, as the portraits that people collect have more of it than snapshots do.
+    """
     brightness = _between(0.7, 1.3, draws[0])
-    contrast = _between(0.7, 1.3, draws[1])
+    contrast = _between(0.45, 1.25, draws[1])
     saturation = 0 if draws[2] < 1 / 8 else _between(0.5, 1.5, draws[3])
-    matrix = cv2.addWeighted(_SAME, saturation, _GREY, 1 - saturation, 0)
-    matrix = cv2.addWeighted(matrix, brightness * contrast, _MIDDLE, brightness * (1 - contrast), 0)
-    return cv2.transform(pixels, matrix)
+    gain = brightness * contrast
+    matrix = _COLOUR_MAPS @ (gain * saturation, gain * (1 - saturation), brightness - gain)
+    cast = np.array([_between(0.9, 1.1, draw) for draw in draws[4:7]])
+    return cv2.transform(pixels, matrix * cast[:, None])
 
 
 def erase(pixels: np.ndarray, draws: Sequence[float]) -> np.ndarray:
@@ -73,16 +115,13 @@ def lower_resolution(pixels: np.ndarray, draws: Sequence[float]) -> np.ndarray:
 
 
 @cache
-def _noise_field() -> np.ndarray:
-    """Each crop takes a window of this, as drawing its own noise would take longer than decoding it."""
-    return np.random.default_rng(0).standard_normal((4 * CROP, 4 * CROP, 3), np.float32)
+def _noise() -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((_FIELD, _FIELD, 3), np.float32)
 
 
 def add_noise(pixels: np.ndarray, draws: Sequence[float]) -> np.ndarray:
     """Gaussian, with an STD of 3 to 20 grey levels."""
-    top, left = (int(3 * CROP * draw) for draw in draws[:2])
-    noise = _noise_field()[top : top + CROP, left : left + CROP]
-    return cv2.addWeighted(pixels, 1, noise, _between(3, 20, draws[2]), 0, dtype=cv2.CV_8U)
+    return cv2.addWeighted(pixels, 1, _window(_noise(), draws), _between(3, 20, draws[2]), 0, dtype=cv2.CV_8U)
 
 
 def compress(pixels: np.ndarray, draws: Sequence[float]) -> np.ndarray:
@@ -91,9 +130,12 @@ def compress(pixels: np.ndarray, draws: Sequence[float]) -> np.ndarray:
 
 
 # Each change with the share of the crops that get it, in the order in which they befall a real photo.
-_SCENE: dict[Change, float] = {shift: 0.8, recolour: 0.8, erase: 0.25}
+_SCENE: dict[Change, float] = {fill_borders: 0.6, realign: 0.8, recolour: 0.8, erase: 0.5}
 _CAMERA: dict[Change, float] = {blur: 0.1, lower_resolution: 0.4, add_noise: 0.1, compress: 0.1}
-AUGMENTATIONS = {"none": {}, "quality": _CAMERA, "full": _SCENE | _CAMERA}
+_RARELY = {
+    change: share / 10 for change, share in _CAMERA.items()
+}  # more costs a small network accuracy on good photos
+AUGMENTATIONS = {"none": {}, "quality": _CAMERA, "full": _SCENE | _RARELY}
 
 
 def draw(augment: str, crops: int, rng: np.random.Generator) -> np.ndarray:
@@ -101,9 +143,8 @@ def draw(augment: str, crops: int, rng: np.random.Generator) -> np.ndarray:
     return rng.random((crops, len(AUGMENTATIONS[augment]), _DRAWS))
 
 
-def augmented(pixels: np.ndarray, augment: str, draws: np.ndarray) -> np.ndarray:
-    """An RGB crop, changed as its row of `draw` says. `pixels` may be overwritten."""
-    for (change, share), (whether, *how) in zip(AUGMENTATIONS[augment].items(), draws.tolist(), strict=True):
-        if whether < share:
-            pixels = change(pixels, how)
-    return pixels
+def augment_in_place(crops: list[np.ndarray], augment: str, draws: np.ndarray) -> None:
+    """Change each RGB crop as its row of `draw` says. Making one change to all before the next is faster."""
+    for (change, share), rows in zip(AUGMENTATIONS[augment].items(), draws.swapaxes(0, 1), strict=True):
+        for at in np.flatnonzero(rows[:, 0] < share).tolist():
+            crops[at] = change(crops[at], rows[at, 1:].tolist())

@@ -19,7 +19,7 @@ from insightface_cb.system.threads import in_threads
 from insightface_cb.training import augmentation
 
 DROPOUT = 0.4
-_MASKS_AT_ONCE = 16  # so that their random numbers stay in the processor's cache
+_AT_ONCE = 16  # crops or masks, so that they stay in the processor's cache
 _ROUNDS, _MIRROR, _DROPOUT, _CENTRES, _WITHIN_IDENTITY, _AUGMENTATION = range(6)  # streams of the seed
 
 
@@ -107,23 +107,27 @@ class Batches:
         size = self.training.batch_size
         return self._sampler.rows(np.arange(step * size, (step + 1) * size))
 
+    def _crop(self, row: int, data: bytes, mirrored: bool) -> np.ndarray:
+        pixels = decode_crop(self.reader, row, data)
+        return cv2.flip(pixels, 1, pixels) if mirrored else pixels
+
     def _images(self, rows: np.ndarray, mirrored: np.ndarray, draws: np.ndarray) -> np.ndarray:
         images = self._buffers.empty(len(rows), 3, CROP, CROP)
-        encoded = list(self.reader.read_many(rows))
-        for at, (planes, row, data) in enumerate(zip(images, rows.tolist(), encoded, strict=True)):
-            pixels = decode_crop(self.reader, row, bytes(data))
-            if mirrored[at]:
-                cv2.flip(pixels, 1, pixels)
-            pixels = augmentation.augmented(pixels, self.training.augment, draws[at])
-            cv2.split(pixels, (planes[0], planes[1], planes[2]))
+        encoded = list(zip(rows.tolist(), self.reader.read_many(rows), mirrored.tolist(), strict=True))
+        for start in range(0, len(rows), _AT_ONCE):
+            part = slice(start, start + _AT_ONCE)
+            crops = [self._crop(row, bytes(data), mirror) for row, data, mirror in encoded[part]]
+            augmentation.augment_in_place(crops, self.training.augment, draws[part])
+            for planes, pixels in zip(images[part], crops, strict=True):
+                cv2.split(pixels, (planes[0], planes[1], planes[2]))
         return images
 
     def _keep(self, step: int, start: int, stop: int) -> np.ndarray:
         words = -(-self.features // 4)  # of 64 bits, for one image
         bits = np.random.PCG64([self.training.seed, _DROPOUT, step]).advance(start * words)
         keep = self._buffers.empty(stop - start, self.features)
-        for at in range(0, len(keep), _MASKS_AT_ONCE):
-            masks = keep[at : at + _MASKS_AT_ONCE]
+        for at in range(0, len(keep), _AT_ONCE):
+            masks = keep[at : at + _AT_ONCE]
             draws = bits.random_raw((len(masks), words)).view(np.uint16)
             np.greater_equal(draws[:, : self.features], round(DROPOUT * 65536), out=masks.view(bool))
         return keep

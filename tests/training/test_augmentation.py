@@ -13,6 +13,7 @@ from insightface_cb.training import augmentation
 from insightface_cb.training.batches import Batches
 
 FACE = face(3, 1)
+SAME_CONTRAST, NO_CAST = 0.55 / 0.8, [0.5] * 3  # draws
 
 
 def images_of(batches):
@@ -33,7 +34,7 @@ def test_it_depends_on_the_seed_and_the_step_alone(pack, augment):
     np.testing.assert_array_equal(images_of(Batches(manifest, in_three, 0, [1]).stream(2, 2)), whole[2:, 10:20])
 
 
-@pytest.mark.parametrize(("augment", "untouched"), [("quality", 0.9**3 * 0.6), ("full", 0.9**3 * 0.6 * 0.2**2 * 0.75)])
+@pytest.mark.parametrize(("augment", "untouched"), [("quality", 0.9**3 * 0.6), ("full", 0.99**3 * 0.96 * 0.2**2 * 0.5)])
 def test_each_step_changes_its_own_share_of_the_same_mirrored_images(pack, augment, untouched):
     training = Training(steps=8, batch_size=50, device_batch=50)
     plain, changed = (
@@ -68,14 +69,32 @@ def test_the_degradations_are_those_of_pillow_and_scipy():
 def test_colours_change_as_in_pillow():
     picture = Image.fromarray(FACE)
     darker = ImageEnhance.Brightness(ImageEnhance.Color(picture).enhance(0.5)).enhance(0.7)
-    assert distance(augmentation.recolour(FACE, [0, 0.5, 0.5, 0]), darker) < 1
-    assert distance(augmentation.recolour(FACE, [0.5, 0.5, 0, 0]), picture.convert("L").convert("RGB")) < 1
-    assert distance(augmentation.recolour(FACE, [0.5, 0, 0.5, 0.5]), 128 + 0.7 * (FACE - 128.0)) < 0.5
+    assert distance(augmentation.recolour(FACE, [0, SAME_CONTRAST, 0.5, 0, *NO_CAST]), darker) < 1
+    assert (
+        distance(augmentation.recolour(FACE, [0.5, SAME_CONTRAST, 0, 0, *NO_CAST]), picture.convert("L").convert("RGB"))
+        < 1
+    )
+    assert distance(augmentation.recolour(FACE, [0.5, 0, 0.5, 0.5, *NO_CAST]), 128 + 0.45 * (FACE - 128.0)) < 0.5
+    cast = augmentation.recolour(np.full_like(FACE, 100), [0.5, SAME_CONTRAST, 0.5, 0.5, 0, 0.5, 0.999])
+    assert cast[0, 0].tolist() == [90, 100, 110]
+
+
+def test_a_black_border_gets_a_texture_and_pupils_do_not():
+    crop = FACE.clip(20)
+    crop[:25] = 2
+    crop[50:52, 40:42] = 0
+    one, other = (augmentation.fill_borders(crop.copy(), [draw, draw]) for draw in (0, 0.999))
+    np.testing.assert_array_equal(one[27:], crop[27:])
+    assert one[:25].std() > 10
+    assert distance(one[:25], other[:25]) > 10
 
 
 def test_shifts_and_boxes_keep_to_their_bounds():
-    np.testing.assert_array_equal(augmentation.shift(FACE, [0.5] * 4), FACE)
-    np.testing.assert_array_equal(augmentation.shift(FACE, [0, 0, 0.999, 0.999])[5:, :-5], FACE[:-5, 5:])
+    np.testing.assert_array_equal(augmentation.realign(FACE, [0.5] * 4 + [0.999]), FACE)
+    np.testing.assert_array_equal(augmentation.realign(FACE, [0, 0, 0.999, 0.999, 0.999])[5:, :-5], FACE[:-5, 5:])
+    small = ndimage.zoom(FACE, (40 / 112, 40 / 112, 1), order=1, mode="nearest", grid_mode=True)
+    enlarged = ndimage.zoom(small, (112 / 40, 112 / 40, 1), order=1, mode="nearest", grid_mode=True)
+    assert distance(augmentation.realign(FACE, [0.5] * 4 + [0]), enlarged) < 0.2 * distance(FACE, enlarged)
     erased = augmentation.erase(np.zeros_like(FACE), [0, 0.999, 0.999, 0, 0.999, 0.999, 0.999])
     assert erased[-16:, :48].min() == 255
     assert np.count_nonzero(erased) == 16 * 48 * 3
