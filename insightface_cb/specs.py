@@ -247,7 +247,7 @@ class Training:
     augment: Annotated[
         str,
         _addition(
-            "beside the mirror: quality degrades some crops; full also shifts, recolours and erases",
+            "beside the mirror: quality degrades some crops; full mainly shifts, recolours and erases",
             OneOf(("none", "quality", "full")),
             since=2,
         ),

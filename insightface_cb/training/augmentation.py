@@ -134,7 +134,7 @@ _SCENE: dict[Change, float] = {fill_borders: 0.6, realign: 0.8, recolour: 0.8, e
 _CAMERA: dict[Change, float] = {blur: 0.1, lower_resolution: 0.4, add_noise: 0.1, compress: 0.1}
 _RARELY = {
     change: share / 10 for change, share in _CAMERA.items()
-}  # more costs a small network accuracy on good photos
+}  # `realign` softens enough, at less cost
 AUGMENTATIONS = {"none": {}, "quality": _CAMERA, "full": _SCENE | _RARELY}
 
 
