@@ -132,9 +132,7 @@ def compress(pixels: np.ndarray, draws: Sequence[float]) -> np.ndarray:
 # Each change with the share of the crops that get it, in the order in which they befall a real photo.
 _SCENE: dict[Change, float] = {fill_borders: 0.6, realign: 0.8, recolour: 0.8, erase: 0.5}
 _CAMERA: dict[Change, float] = {blur: 0.1, lower_resolution: 0.4, add_noise: 0.1, compress: 0.1}
-_RARELY = {
-    change: share / 10 for change, share in _CAMERA.items()
-}  # `realign` softens enough, at less cost
+_RARELY = {change: share / 10 for change, share in _CAMERA.items()}  # `realign` softens enough, at less cost
 AUGMENTATIONS = {"none": {}, "quality": _CAMERA, "full": _SCENE | _RARELY}
 
 

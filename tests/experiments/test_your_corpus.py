@@ -148,6 +148,8 @@ def test_photos_are_discarded_only_after_two_clear_wins(lead, longer_lead, verdi
     )
     assert results["summary"][0].startswith(opening)
     assert trained_model(handed, f"{choice}, seed 0").key in results["summary"][1]
+    whole = results["tables"][0]["rows"][names(results).index("Whole corpus")]["cells"]["images"]["value"]
+    assert (f"gave the whole corpus {45 * 8 / whole:.1f} epochs" in str(results["advice"])) == ("Random" in choice)
 
 
 def test_the_figure_has_the_intervals_of_the_table(data, cli, monkeypatch):

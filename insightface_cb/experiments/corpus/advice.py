@@ -85,9 +85,19 @@ def answer(decision: Decision, path: str) -> list[str]:
     return sentences
 
 
-def how_sure(decision: Decision, candidates: Sequence[CandidateSet]) -> list[str]:
+def how_sure(decision: Decision, candidates: Sequence[CandidateSet], longest: Training) -> list[str]:
+    """`longest` is the whole corpus's last training."""
     lines = []
-    lead = decision.contests[-1].lead(decision.finished)
+    last = decision.contests[-1]
+    if decision.discards:
+        images = decision.finished.value(last.whole.name, "images")
+        assert images
+        lines.append(
+            f"The longer training gave the whole corpus {longest.steps * longest.batch_size / images:.1f} epochs. It "
+            "gains more from length than a subset does, so before a far longer training, repeat this with more "
+            f"{option('epochs')}."
+        )
+    lead = last.lead(decision.finished)
     if lead.low <= 0 <= lead.high:
         half_width = (lead.high - lead.low) / 2
         lines.append(

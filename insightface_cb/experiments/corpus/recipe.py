@@ -132,11 +132,11 @@ class _Study:
 
     def advice(self, decision: Decision, work: Work, rows: Sequence[CandidateSet]) -> Advice:
         options = self.inputs.options
-        lines = how_sure(decision, rows)
+        seed = work.seeds[0]
+        lines = how_sure(decision, rows, self._training(decision.contests[-1].whole, seed))
         if self.inputs.stand_in:
             lines.insert(0, f"These are stand-in faces. Give {option('corpus')} to choose for your own.")
         lines.append(f"These commands repeat the advised training. {LEFT_OUT} keeps the held-out people out of it:")
-        seed = work.seeds[0]
         embeddings = self.embeddings.folder if self.embeddings else None
         commands = Commands(options, self.held_out.rest.path, self.settings, embeddings, seed)
         advised = decision.training
