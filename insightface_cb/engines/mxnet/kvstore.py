@@ -45,7 +45,7 @@ def create(group: ProcessGroup, devices: int) -> Any:
 
 
 def _end_with_parent() -> None:
-    sys.stdin.buffer.read()
+    os.read(0, 1)  # sys.stdin would hold its lock, and Python then aborts at a normal exit
     os._exit(0)
 
 
